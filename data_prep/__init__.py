@@ -1,0 +1,4 @@
+"""From raw text to Megatron's .bin/.idx. Takes paths; never imports torch or labs.
+
+docs/api.md lists the public names.
+"""

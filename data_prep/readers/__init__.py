@@ -1,0 +1,1 @@
+"""One module an input format. Each yields documents and keeps little in memory."""
