@@ -1,0 +1,1 @@
+"""The machine, the workspace and the size tier. No torch."""
