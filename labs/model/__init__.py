@@ -1,0 +1,1 @@
+"""GPT on megatron-core's HybridModel. Imported inside ranks only."""
