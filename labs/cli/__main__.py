@@ -1,0 +1,5 @@
+import sys
+
+from labs.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,22 @@
+"""Pack the course's corpora and vocabularies into one file, or unpack it into the cache."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from labs.cli.outcome import Outcome
+from labs.course.bundle import pack, unpack
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", type=Path, default="bootcamp-data.zip", help="default: bootcamp-data.zip"
+    )
+    parser.add_argument("--add", nargs="+", default=[], metavar="NAME", help="more from `fetch`")
+    parser.add_argument("--unpack", type=Path, metavar="FILE", help="into BOOTCAMP_CACHE")
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    done = unpack(arguments.unpack) if arguments.unpack else pack(arguments.output, arguments.add)
+    lines = [f"  {name}: {licence}" for name, licence in done.licences.items()]
+    return Outcome(asdict(done), "\n".join([f"{done.path} holds", *lines]))

@@ -1,0 +1,71 @@
+"""Checks for lab 2-2."""
+
+from collections.abc import Callable
+from typing import Any
+
+from labs.course.checks.compare import expect, returned
+from labs.course.exercises import Wrong
+from labs.course.planted import BUDGET, PRECISION, RECALL, challenge
+
+
+def lossless(text: str, pieces: Any) -> list[str]:
+    if not isinstance(returned(pieces), list):
+        raise Wrong(f"You return a {type(pieces).__name__}. Return a list of strings.")
+    if "".join(pieces) != text:
+        raise Wrong(
+            f"Joined, your pieces of {text[:60]!r} give {''.join(pieces)[:60]!r}. A splitter "
+            f"must not "
+            "lose a character: keep the spaces, the stops, and what follows the last stop."
+        )
+    return pieces
+
+
+def split(answer: Callable[..., Any]) -> None:
+    for marked, why in [
+        ("Det regnar.| Vi går hem!| Kommer du?| Ja", "Cut after . ! and ? when a capital follows."),
+        ("Det är sent.| Åsa sover.| Öppna inte.", "Å, Ä and Ö are capitals too."),
+        (
+            "Vi såg bl.a. Kalmar och t.ex. Visby.| Sedan for vi.",
+            "Do not cut after an abbreviation.",
+        ),
+        ("”Kom hit!” sade hon.| Han kom.", "A small letter follows, so the sentence goes on."),
+        (
+            "Hon sade ”nej.”| ”Varför?”| Ingen vet.",
+            "Quotation marks may stand on both sides of the cut.",
+        ),
+        ("Han teg.| – Svara då!| – Nej.", "A dash can open a sentence, in dialogue."),
+    ]:
+        text = marked.replace("|", "")
+        got = [piece.strip() for piece in lossless(text, answer(text, {"bl.a.", "t.ex."}))]
+        expect(f"For {text!r}", got, [piece.strip() for piece in marked.split("|")], {why: got})
+
+
+def chance(answer: Callable[..., Any]) -> None:
+    for s, bands, rows in [(0.8, 4, 6), (0.5, 20, 3)]:
+        mistakes = {
+            "That is the chance for one band. Any of them will do.": s**rows,
+            "That is the chance of being missed.": (1 - s**rows) ** bands,
+            "Bands and rows have changed places.": 1 - (1 - s**bands) ** rows,
+            "Chances of several bands do not add up: go by the chance that all fail.": bands
+            * s**rows,
+        }
+        wanted = 1 - (1 - s**rows) ** bands
+        expect(
+            f"At similarity {s}, {bands} bands of {rows}", answer(s, bands, rows), wanted, mistakes
+        )
+
+
+def near_duplicates(answer: Callable[..., Any]) -> None:
+    precision, recall, asked = challenge().attempt(lambda *given: returned(answer(*given)))
+    score = f"Precision {precision:.2f}, recall {recall:.2f}"
+    if asked > BUDGET:
+        raise Wrong(
+            f"You asked for {asked:,} comparisons, and have {BUDGET:,}. Use longer bands, and ask "
+            f"once a pair."
+        )
+    if precision < PRECISION and recall > 0:
+        raise Wrong(
+            f"{score}. Some pairs are under 0.8: a shared band proposes, and `similarity` decides."
+        )
+    if recall < RECALL:
+        raise Wrong(f"{score}. Too many true pairs never share a band. Use more and shorter bands.")

@@ -1,0 +1,90 @@
+"""Which exercises a learner has solved, kept in the workspace."""
+
+import json
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_prep.atomic import write_text
+from data_prep.errors import BootcampError
+from data_prep.progress import notice
+from labs.course.answers import exercise_names
+from labs.system.paths import course_files, set_aside, workspace
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LabProgress:
+    lab: str  # the notebook's name
+    solved: int
+    exercises: int
+    left: list[str]
+
+
+@dataclass(frozen=True)
+class Progress:
+    labs: list[LabProgress]
+    solved: int
+    exercises: int
+
+    def __str__(self) -> str:
+        rows = [f"{'●' * lab.solved + '○' * len(lab.left):5}{lab.lab}" for lab in self.labs]
+        upcoming = "".join(f" Next: {lab.left[0]}" for lab in [x for x in self.labs if x.left][:1])
+        return "\n".join([*rows, f"{self.solved} of {self.exercises} exercises solved.{upcoming}"])
+
+
+def progress() -> Progress:
+    solved = _read(_path())
+    titles = {
+        path.stem.partition("_")[0]: path.stem for path in course_files().glob("notebooks/*.ipynb")
+    }
+    labs = []
+    for lab, group in groupby(exercise_names(), key=lambda name: name.partition("/")[0]):
+        names = list(group)
+        left = [name for name in names if name not in solved]
+        labs.append(LabProgress(titles.get(lab, lab), len(names) - len(left), len(names), left))
+    return Progress(labs, sum(lab.solved for lab in labs), sum(lab.exercises for lab in labs))
+
+
+def mark_solved(exercise: str) -> None:
+    """A right answer stays right even if this cannot be written down."""
+    path = _path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(
+            path.with_name(".progress.lock"), timeout=10
+        ):  # several notebooks may be open
+            try:
+                solved = _read(path)
+            except _Damaged:
+                solved = set()
+                set_aside(path)
+            document = {"version": FORMAT_VERSION, "solved": sorted(solved | {exercise})}
+            write_text(path, json.dumps(document, indent=1) + "\n")
+    except (OSError, BootcampError) as error:
+        notice(f"Your progress could not be saved: {error}")
+
+
+class _Damaged(BootcampError):
+    pass
+
+
+def _path() -> Path:
+    return workspace() / "progress.json"
+
+
+def _read(path: Path) -> set[str]:
+    if not path.exists():
+        return set()
+    try:
+        document = json.loads(path.read_bytes())
+        if document["version"] <= FORMAT_VERSION:
+            return set(map(str, document["solved"]))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _Damaged(
+            f"{path} is damaged. Solve any exercise to start a new one; this one is kept."
+        ) from error
+    raise BootcampError(f"{path} was written by a newer release. Upgrade to use it.")

@@ -1,0 +1,34 @@
+"""A learner's best result in each challenge, with the evidence that the scoreboard checks."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from data_prep.atomic import write_text
+from labs.course.exercises import own_answers
+from labs.system.paths import workspace
+from labs.system.tier import hardware_name, tier
+
+FORMAT_VERSION = 1
+EXERCISES = {
+    "speed": "1-6/my-settings",
+    "duplicates": "2-2/near-duplicates",
+    "go-big": "2-5/my-model",
+}
+
+
+def results_folder() -> Path:
+    return workspace() / "results"
+
+
+def keep_result(challenge: str, score: float, evidence: dict[str, Any]) -> None:
+    """Unless a better one at this tier is there, or the lab is running on the reference answer."""
+    if EXERCISES[challenge] not in own_answers:
+        return
+    path = results_folder() / f"{challenge}.{tier()}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if json.loads(path.read_bytes())["score"] > score:
+            return
+    record = {"version": FORMAT_VERSION, "challenge": challenge, "tier": tier(), "score": score}
+    write_text(path, json.dumps(record | {"hardware": hardware_name(), **evidence}, indent=1))

@@ -1,0 +1,227 @@
+"""The challenges' results, gathered in a shared folder and ranked within a hardware tier.
+
+Records are self-reported. The checks catch a broken or carelessly edited one, not a forger.
+"""
+
+import csv
+import getpass
+import hashlib
+import html
+import io
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from data_prep.atomic import write_files, write_text
+from data_prep.errors import BootcampError
+from labs.course import planted, speed_challenge
+from labs.course.results import FORMAT_VERSION, results_folder
+from labs.estimate import Setup
+from labs.estimate.counts import parameters
+from labs.system.tier import TIERS
+
+MAX_NAME, MAX_RECORD_BYTES, MAX_RECORDS = 60, 2**16, 10_000
+TITLES = {
+    "speed": "Speed (lab 1-6): tokens a second",
+    "duplicates": "Duplicates (lab 2-2): comparisons left over",
+    "go-big": "Go big (lab 2-5): parameters",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    challenge: str
+    tier: str
+    place: int
+    name: str
+    score: float
+    hardware: str
+
+
+@dataclass(frozen=True)
+class Board:
+    entries: list[Entry]
+    rejected: dict[str, str]  # a file, and why
+
+
+def submit(folder: Path, name: str) -> list[Path]:
+    """Copy this workspace's results there. Submitting again replaces your own."""
+    name = " ".join(name.split())
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise BootcampError(f"Give a name of 1 to {MAX_NAME} printable characters.")
+    if not folder.is_dir():
+        raise BootcampError(f"There is no folder {folder}. Ask your instructor for its path.")
+    records = sorted(results_folder().glob("*.json"))
+    if not records:
+        raise BootcampError("You have no result yet. Solve the challenge of lab 1-6, 2-2 or 2-5.")
+    owner = hashlib.sha256(f"{getpass.getuser()} {name}".encode()).hexdigest()[:12]
+    written = []
+    for path in records:
+        try:
+            record = _checked(_load(path) | {"name": name})
+        except BootcampError as error:
+            raise BootcampError(
+                f"{path}: {error} Delete it and run that challenge again."
+            ) from None
+        written.append(folder / f"{owner}.{path.name}")
+        write_text(written[-1], json.dumps(record, indent=1))
+        written[-1].chmod(0o644)
+    return written
+
+
+def read_board(folder: Path) -> Board:
+    """One bad record is listed, and spoils no other."""
+    if not folder.is_dir():
+        raise BootcampError(f"There is no folder {folder}. Make it, writable for the class.")
+    paths = sorted(folder.glob("*.json"))
+    if len(paths) > MAX_RECORDS:
+        raise BootcampError(
+            f"{folder} has over {MAX_RECORDS:,} records. Use a folder for each class."
+        )
+    records, rejected = [], {}
+    for path in paths:
+        try:
+            records.append(_checked(_load(path)))
+        except BootcampError as error:
+            rejected[path.name.encode(errors="replace").decode()] = str(error)
+    records.sort(
+        key=lambda r: (
+            list(TITLES).index(r["challenge"]),
+            -TIERS.index(r["tier"]),
+            -r["score"],
+            r["name"],
+        )
+    )
+    entries = []
+    for (challenge, tier), group in groupby(records, key=lambda r: (r["challenge"], r["tier"])):
+        best: dict[str, dict[str, Any]] = {}
+        for record in group:
+            best.setdefault(record["name"], record)
+        scores = [record["score"] for record in best.values()]
+        entries += [
+            Entry(challenge, tier, 1 + scores.index(r["score"]), name, r["score"], r["hardware"])
+            for name, r in best.items()
+        ]
+    return Board(entries, rejected)
+
+
+def write_board(board: Board, folder: Path) -> tuple[Path, Path]:
+    contents = {
+        "scoreboard.html": _page(board).encode(),
+        "scoreboard.csv": _table(board).encode("utf-8-sig"),
+    }
+    write_files(folder, contents)
+    return folder / "scoreboard.html", folder / "scoreboard.csv"
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_RECORD_BYTES:
+            raise BootcampError("It is not a file of a record's size.")
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise BootcampError(f"It cannot be read ({error}).") from None
+
+
+def _checked(record: dict[str, Any]) -> dict[str, Any]:
+    try:
+        problem = next((why for why, holds in _conditions(record) if not holds), None)
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        problem = f"It is incomplete ({error!r})."
+    if problem:
+        raise BootcampError(problem)
+    return record
+
+
+def _conditions(r: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    yield "It is from a newer release.", r["version"] <= FORMAT_VERSION
+    yield "Its challenge or tier is unknown.", r["challenge"] in TITLES and r["tier"] in TIERS
+    texts_fit = 0 < len(r["name"]) <= MAX_NAME and len(r["hardware"]) <= 200
+    yield (
+        "Its name is not short plain text.",
+        texts_fit and (r["name"] + r["hardware"]).isprintable(),
+    )
+    yield "Its score is not a number.", math.isfinite(r["score"]) and r["score"] >= 0
+    if r["challenge"] == "speed":
+        steps, tokens = speed_challenge.WORK[r["tier"]]
+        timed = r["seconds"][1:]
+        yield (
+            "It did not run the challenge's steps.",
+            (len(r["seconds"]), r["tokens_per_step"]) == (steps, tokens),
+        )
+        yield "Its steps took no time.", min(timed) > 0
+        yield (
+            "Its score does not follow from its steps.",
+            math.isclose(r["score"], tokens * len(timed) / sum(timed), rel_tol=1e-3),
+        )
+        yield (
+            "Its loss is not the naive run's.",
+            abs(r["loss"] / r["reference_loss"] - 1) <= speed_challenge.LOSS_TOLERANCE,
+        )
+    elif r["challenge"] == "duplicates":
+        yield (
+            "Its precision or recall is too low.",
+            planted.PRECISION <= r["precision"] <= 1 and planted.RECALL <= r["recall"] <= 1,
+        )
+        yield (
+            "Its score does not follow from its comparisons.",
+            r["score"] == planted.BUDGET - r["comparisons"] <= planted.BUDGET,
+        )
+    else:
+        model = Setup(**r["model"])
+        yield "It took fewer than two steps.", r["steps"] >= 2
+        yield "It went over its budget.", r["memory_gib"] <= r["budget_gib"]
+        yield (
+            "Its score is not its model's size.",
+            r["score"] == parameters(model, model.vocab_size),
+        )
+        least_gib = 0.8 * 16 * r["score"] / model.ranks / 2**30
+        yield (
+            "That model cannot fit in that memory.",
+            least_gib <= r["memory_gib"] and model.ranks <= 2,
+        )
+
+
+def _table(board: Board) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run a cell that starts like a formula."""
+        return (
+            f"'{value}"
+            if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+            else value
+        )
+
+    text = io.StringIO()
+    rows = [
+        [entry.name for entry in fields(Entry)],
+        *(map(inert, astuple(e)) for e in board.entries),
+    ]
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+    return text.getvalue()
+
+
+def _page(board: Board) -> str:
+    parts = []
+    for (challenge, tier), group in groupby(board.entries, key=lambda e: (e.challenge, e.tier)):
+        rows = "".join(
+            f"<tr><td>{e.place}<td><bdi>{html.escape(e.name)}</bdi><td class=score>{e.score:,.0f}"
+            f"<td class=quiet>{html.escape(e.hardware)}"
+            for e in group
+        )
+        parts.append(f"<h2>{TITLES[challenge]} <small>{tier}</small></h2><table>{rows}</table>")
+    left_out = "".join(
+        f"<li>{html.escape(f'{name}: {why}')}" for name, why in board.rejected.items()
+    )
+    return f"""<!doctype html><html lang=en><meta charset=utf-8><title>Scoreboard</title>
+<meta http-equiv=refresh content=30><meta name=viewport content="width=device-width">
+<style>body{{font:20px system-ui;max-width:50em;margin:2em auto;padding:0 1em}}
+table{{border-collapse:collapse;width:100%}}td{{padding:.3em .6em;border-top:1px solid #ddd}}
+.score{{text-align:right;font-weight:bold}}.quiet,small{{color:#666;font-size:.75em}}</style>
+<h1>Scoreboard</h1>{"".join(parts) or "<p>No results yet."}
+<p class=quiet>Results are self-reported, and checked only for consistency.</p>
+<ul class=quiet>{left_out}</ul></html>
+"""

@@ -1,0 +1,96 @@
+"""Lab 1-6's challenge: tokens a second, with the model, the data and the batch held fixed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from data_prep.errors import BootcampError
+from labs.course import materials
+from labs.course.results import keep_result
+from labs.spec.speed import ALL_OFF, SWITCHES
+from labs.system.tier import by_tier, tier
+from labs.train import TrainConfig, train
+
+LOSS_TOLERANCE = 0.01
+WORK = {"smoke": (6, 512), "cpu": (12, 1024), "gpu": (20, 16_384), "multi-gpu": (20, 16_384)}
+"""Steps, and tokens in each, by tier."""
+FREE = (
+    *SWITCHES,
+    *("micro_batch_size", "bf16", "fp16", "initial_loss_scale", "world_size", "ddp_bucket_size"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
+    *("use_distributed_optimizer", "recompute_granularity"),
+)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    tokens_per_second: float
+    loss: float  # the mean of the last three steps
+    tokens_per_step: int
+    seconds: list[float]  # of each step
+
+
+def naive_config() -> TrainConfig:
+    steps, tokens = WORK[tier()]
+    data = materials.dataset("EN", by_tier(smoke="2k", cpu="2k", gpu="50k"))
+    return TrainConfig(
+        num_layers=by_tier(smoke=1, cpu=2, gpu=12),
+        hidden_size=by_tier(smoke=32, cpu=128, gpu=768),
+        num_attention_heads=by_tier(smoke=4, cpu=4, gpu=12),
+        seq_length=tokens // 16,
+        global_batch_size=16,
+        train_iters=steps,
+        lr=by_tier(smoke=1e-2, cpu=2e-3, gpu=2e-4),
+        hidden_dropout=0,
+        attention_dropout=0,
+        data_path=data,
+        tokenizer_model=data.parent,
+        eval_iters=0,
+        log_interval=0,
+    ).replace(**ALL_OFF)
+
+
+def allowed(settings: Mapping[str, Any]) -> TrainConfig:
+    if fixed := sorted(set(settings) - set(FREE)):
+        raise BootcampError(
+            f"{', '.join(fixed)} is not yours to change: the model and its tokens are fixed. "
+            f"You may set {', '.join(FREE)}."
+        )
+    return naive_config().replace(**settings)
+
+
+def attempt(settings: Mapping[str, Any]) -> Attempt:
+    config = allowed(settings)
+    steps: list[dict[str, Any]] = []
+    result = train(config, live=False, on_record=steps.append)
+    assert result.tokens_per_second is not None
+    if skipped := result.grad_norms.count(None):
+        raise BootcampError(
+            f"fp16 skipped {skipped} of the {config.iterations} updates. Lower initial_loss_scale."
+        )
+    return Attempt(
+        result.tokens_per_second,
+        sum(result.losses[-3:]) / 3,
+        steps[-1]["tokens"] // len(steps),
+        [step["seconds"] for step in steps],
+    )
+
+
+def judge(settings: Mapping[str, Any], naive: Attempt) -> tuple[Attempt, Attempt]:
+    """The learner's attempt and the par, which is the trainer's defaults at the largest batch."""
+    yours = attempt(settings)
+    if abs(yours.loss / naive.loss - 1) > LOSS_TOLERANCE:
+        raise BootcampError(
+            f"Your run ends at loss {yours.loss:.3f} and the naive one at {naive.loss:.3f}. A "
+            "faster run counts only if it learns the same. Undo your last change."
+        )
+    evidence = vars(yours) | {"reference_loss": naive.loss, "settings": dict(settings)}
+    keep_result("speed", yours.tokens_per_second, evidence)
+    return yours, _par(by_tier(smoke=False, cpu=False, gpu=True))
+
+
+@cache
+def _par(on_gpu: bool) -> Attempt:
+    on_a_gpu = dict.fromkeys(("bf16", "compile_blocks", "cuda_graphs"), on_gpu)
+    return attempt(dict.fromkeys(SWITCHES) | on_a_gpu | {"micro_batch_size": 16})
