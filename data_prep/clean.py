@@ -176,10 +176,8 @@ def clean(
     skip_bad_lines: bool = False,
     counts: Counts | None = None,
 ) -> Cleaned:
-    paths, cleaner = (
-        require_other_output(inputs, output),
-        Cleaner(lang, min_words, skip_rules, form),
-    )
+    paths = require_other_output(inputs, output)
+    cleaner = Cleaner(lang, min_words, skip_rules, form)
 
     def kept() -> Iterator[Record]:
         records = read_records(

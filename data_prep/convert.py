@@ -216,9 +216,8 @@ def _detect_format(path: Path, encoding: str | None) -> str:
     if by_name not in (None, "json", "jsonl"):
         return by_name
     head = _head(path, encoding)
-    if by_name or re.match(
-        r'\[?\s*\{\s*"', head
-    ):  # the two are often saved under each other's name
+    # JSON and JSON Lines are often saved under each other's name.
+    if by_name or re.match(r'\[?\s*\{\s*"', head):
         first, _, rest = head.partition("\n")
         whole_line = first.rstrip().endswith("]") and rest.strip()
         if first.strip() == "{" or (first.startswith("[") and not whole_line):

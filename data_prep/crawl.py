@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
-from filelock import FileLock, Timeout
 from protego import Protego
 
 from data_prep.errors import BootcampError
 from data_prep.inputs import PathLike
 from data_prep.jsonl import write_records
+from data_prep.locks import sole_writer
 from data_prep.progress import count_bar
 from data_prep.readers.html import MAX_PAGE_BYTES, decode_page, parse_page
 from data_prep.web import AGENT, Client, Unreachable, canonical
@@ -70,9 +70,8 @@ def crawl(
         max_pages >= 1 and 0 <= delay_s <= MAX_DELAY_S and 0 < timeout_s <= 3600 and scope in SCOPES
     ):
         raise BootcampError(
-            f"--max-pages takes 1 or more, --delay 0 to {MAX_DELAY_S} seconds, --timeout up "
-            f"to 3600, "
-            "and --scope site or folder."
+            f"--max-pages takes 1 or more, --delay 0 to {MAX_DELAY_S} seconds, "
+            "--timeout up to 3600, and --scope site or folder."
         )
     if not 1 <= max_page_bytes <= MAX_PAGE_BYTES:
         raise BootcampError(f"--max-page-bytes takes 1 to {MAX_PAGE_BYTES:,}.")
@@ -95,10 +94,10 @@ def crawl(
 @contextmanager
 def _state(output: Path, settings: str, restart: bool) -> Iterator[sqlite3.Connection]:
     path = output.with_name(f".{output.name}.crawl")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    busy = f"Another crawl is writing {output}. Wait for it to finish."
     again = "Choose another --output, or pass --restart to begin again."
     try:
-        with FileLock(f"{path}.lock", timeout=0):
+        with sole_writer(Path(f"{path}.lock"), busy):
             if restart:
                 path.unlink(missing_ok=True)
             with closing(sqlite3.connect(path)) as state:
@@ -113,8 +112,6 @@ def _state(output: Path, settings: str, restart: bool) -> Iterator[sqlite3.Conne
                 if earlier != settings:
                     raise BootcampError(f"{output} holds the crawl of {earlier}. {again}")
                 yield state
-    except Timeout:
-        raise BootcampError(f"Another crawl is writing {output}. Wait for it to finish.") from None
     except sqlite3.Error as error:
         raise BootcampError(f"Cannot use {path} ({error}). {again}") from error
 

@@ -168,6 +168,11 @@ def decoded_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int
         yield number, line
 
 
+def decoded_text(path: Path) -> str:
+    """The whole of a small file, such as a config or a vocabulary."""
+    return "".join(line for _, line in decoded_lines(path))
+
+
 def require_decoded(text: str, path: Path, line: int) -> None:
     """Refuse text from `open_text` that was not really text. It starts on `line`."""
     if "\0" in text:

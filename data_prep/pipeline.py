@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from data_prep.atomic import atomic_files, write_text
 from data_prep.checksums import code_sha256
@@ -30,6 +29,7 @@ from data_prep.errors import BootcampError
 from data_prep.executors import Executor
 from data_prep.inputs import Inputs, PathLike, find_inputs, require_rereadable
 from data_prep.jsonl import Counts, read_lines, read_texts, write_records
+from data_prep.locks import sole_writer
 from data_prep.merge import merge
 from data_prep.minhash import Similarity, find_duplicates, write_sketch
 from data_prep.preprocess import preprocess, require_eod
@@ -118,15 +118,10 @@ def run_pipeline(
     )
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     plan = _Plan(files, reading, cleaning, similarity, append_eod, output, output / ".work" / key)
-    output.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(output / ".pipeline.lock", timeout=0):
-            write_text(output / ".pipeline.json", json.dumps({"version": FORMAT_VERSION}))
-            return _run(plan, tokenizer, executor)
-    except Timeout:
-        raise BootcampError(
-            f"Another pipeline is writing {output}. Wait for it to finish."
-        ) from None
+    busy = f"Another pipeline is writing {output}. Wait for it to finish."
+    with sole_writer(output / ".pipeline.lock", busy):
+        write_text(output / ".pipeline.json", json.dumps({"version": FORMAT_VERSION}))
+        return _run(plan, tokenizer, executor)
 
 
 def _run(plan: _Plan, tokenizer: Tokenizer, executor: Executor) -> Processed:
@@ -178,10 +173,9 @@ def _run(plan: _Plan, tokenizer: Tokenizer, executor: Executor) -> Processed:
 def _task(plan: _Plan, stage: str, shard: int) -> None:
     if plan.marker(stage, shard).exists():
         return
+    steps = {"sketch": _sketch, "compare": _compare, "encode": _encode, "merge": _merge}
     try:
-        result = {"sketch": _sketch, "compare": _compare, "encode": _encode, "merge": _merge}[
-            stage
-        ](plan, shard)
+        result = steps[stage](plan, shard)
     except BootcampError as error:  # for the driver to show; raising would only earn a retry
         write_text(plan.work / "logs" / stage / f"{shard}.error", str(error))
         return

@@ -95,10 +95,8 @@ def preprocess(
         records = _through_hooks(records, keys, filter, splitter, counts)
     level = "sentence" if splitter else "document"
     prefixes = {key: Path(f"{output_prefix}_{key}_{level}").expanduser() for key in keys}
-    dtype, vocabulary = (
-        token_dtype(tokenizer.vocab_size),
-        (tokenizer.vocab_size, tokenizer.fingerprint),
-    )
+    dtype = token_dtype(tokenizer.vocab_size)
+    vocabulary = tokenizer.vocab_size, tokenizer.fingerprint
     with ExitStack() as stack:
         writers = [
             stack.enter_context(write_dataset(prefixes[key], dtype, vocabulary)) for key in keys

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from data_prep.atomic import write_files
 from data_prep.errors import BootcampError
-from data_prep.inputs import PathLike, decoded_lines
+from data_prep.inputs import PathLike, decoded_lines, decoded_text
 
 EOD = "<|endoftext|>"
 
@@ -100,7 +100,7 @@ class Tokenizer:
                     "`bootcamp tokenizer train` or `bootcamp fetch gpt2` wrote."
                 )
             path /= "tokenizer.json"
-        definition = _read(path)
+        definition = decoded_text(path)
         try:
             return cls(definition)
         except Exception as error:  # `tokenizers` raises nothing narrower
@@ -273,12 +273,8 @@ def is_disputed(utf8: bytes) -> bool:
     return (0xE0 in utf8 or 0xEA in utf8 or 0xF0 in utf8) and bool(_DISPUTED.search(utf8.decode()))
 
 
-def _read(path: Path) -> str:
-    return "".join(line for _, line in decoded_lines(path))
-
-
 def _read_vocab(path: Path) -> dict[str, int]:
-    text = _read(path)
+    text = decoded_text(path)
     try:
         vocab = json.loads(text)
     except (ValueError, RecursionError):

@@ -163,9 +163,8 @@ class SentencePiece(Tokenizer):
         rows = self._processor.encode(
             [text.decode() for text in texts], num_threads=-1 if parallel else 1
         )
-        return np.fromiter(chain.from_iterable(rows), np.uint32), np.array(
-            list(map(len, rows)), np.int64
-        )
+        ids = np.fromiter(chain.from_iterable(rows), np.uint32)
+        return ids, np.array(list(map(len, rows)), np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._processor.decode([int(i) for i in ids if i < len(self._processor)]))

@@ -76,10 +76,8 @@ class Client:
                 response = self._request(url, kind)
                 if response.status not in _TRY_AGAIN:
                     return response
-                problem, asked = (
-                    f"status {response.status}",
-                    response.headers.get("Retry-After", ""),
-                )
+                problem = f"status {response.status}"
+                asked = response.headers.get("Retry-After", "")
                 pause = max(pause * 2 ** (attempt + 1), int(asked[:6]) if asked.isdecimal() else 0)
             except (OSError, http.client.HTTPException, zlib.error) as error:
                 problem, pause = str(error), pause * 2 ** (attempt + 1)

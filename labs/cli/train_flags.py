@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import BootcampError
-from data_prep.inputs import decoded_lines
+from data_prep.inputs import decoded_text
 from labs.cli.option_flags import add_option_flags, given_options
 from labs.parallel.rank import say, under_torchrun
 from labs.spec.model import REQUIRED, require_shape
@@ -168,7 +168,7 @@ def _number(value: Any) -> Any:
 def _read_toml(path: Path) -> dict[str, Any]:
     """Tables only group keys, so they are flattened."""
     try:
-        document = tomllib.loads("".join(line for _, line in decoded_lines(path)))
+        document = tomllib.loads(decoded_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BootcampError(
             f"{path} is not TOML ({error}). Write a flag a line, as num-layers = 12 or split = "

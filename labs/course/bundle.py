@@ -14,6 +14,7 @@ from data_prep.corpora import fetch, is_whole
 from data_prep.download import MAX_BYTES
 from data_prep.errors import BootcampError
 from data_prep.progress import notice
+from data_prep.stored import require_version
 from labs.course import materials
 from labs.system.paths import cache
 
@@ -61,9 +62,8 @@ def unpack(bundle: Path) -> Bundle:
             ):
                 raise ValueError("it is far too large")
             manifest = json.loads(archive.read(MANIFEST))
-            if manifest["version"] > FORMAT_VERSION or not set(manifest["sources"]) <= set(
-                CATALOGUE
-            ):
+            require_version(manifest["version"], FORMAT_VERSION, bundle)
+            if not set(manifest["sources"]) <= set(CATALOGUE):
                 raise BootcampError(f"{bundle} was made by a newer release. Upgrade to unpack it.")
             # The catalogue names the files, not the archive, which so cannot write anywhere else.
             for name in manifest["sources"]:

@@ -10,6 +10,7 @@ from filelock import FileLock
 from data_prep.atomic import write_text
 from data_prep.errors import BootcampError
 from data_prep.progress import notice
+from data_prep.stored import Damaged, stored_json
 from labs.course.answers import exercise_names
 from labs.system.paths import course_files, set_aside, workspace
 
@@ -54,22 +55,17 @@ def mark_solved(exercise: str) -> None:
     path = _path()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(
-            path.with_name(".progress.lock"), timeout=10
-        ):  # several notebooks may be open
+        # Several notebooks may be open.
+        with FileLock(path.with_name(".progress.lock"), timeout=10):
             try:
                 solved = _read(path)
-            except _Damaged:
+            except Damaged:
                 solved = set()
                 set_aside(path)
             document = {"version": FORMAT_VERSION, "solved": sorted(solved | {exercise})}
             write_text(path, json.dumps(document, indent=1) + "\n")
     except (OSError, BootcampError) as error:
         notice(f"Your progress could not be saved: {error}")
-
-
-class _Damaged(BootcampError):
-    pass
 
 
 def _path() -> Path:
@@ -79,12 +75,6 @@ def _path() -> Path:
 def _read(path: Path) -> set[str]:
     if not path.exists():
         return set()
-    try:
-        document = json.loads(path.read_bytes())
-        if document["version"] <= FORMAT_VERSION:
-            return set(map(str, document["solved"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise _Damaged(
-            f"{path} is damaged. Solve any exercise to start a new one; this one is kept."
-        ) from error
-    raise BootcampError(f"{path} was written by a newer release. Upgrade to use it.")
+    fix = "Solve any exercise to start a new one; this one is kept."
+    with stored_json(path, FORMAT_VERSION, "is damaged", fix) as document:
+        return set(map(str, document["solved"]))

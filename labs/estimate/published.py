@@ -9,10 +9,10 @@ from labs.estimate.setup import Setup
 from labs.estimate.step_time import step_time
 from labs.spec.hardware import require_gpu
 
-# Layers, width, heads, TP, PP, layers in a chunk, GPUs, micro-batch, batch; then the result.
-_NARAYANAN: dict[
-    str, tuple[Any, ...]
-] = {  # arXiv:2104.04473, table 1, and Megatron-LM's sc21 scripts. Hardware TFLOP/s
+# A row: layers, width, heads, TP, PP, layers in a chunk, GPUs, micro-batch, batch; then the result.
+
+# arXiv:2104.04473, table 1, and Megatron-LM's sc21 scripts. Hardware TFLOP/s
+_NARAYANAN: dict[str, tuple[Any, ...]] = {
     "1.7B": (24, 2304, 24, 1, 1, None, 32, 16, 512, 137),
     "3.6B": (30, 3072, 32, 2, 1, None, 64, 16, 512, 138),
     "7.5B": (36, 4096, 32, 4, 1, None, 128, 16, 512, 142),

@@ -61,9 +61,8 @@ def step_time(setup: Setup, gpu: GpuSpec, gpus_per_node: int = 8) -> StepTime:
     count = setup.micro_batches
     bubble = (setup.pp - 1) / setup.chunks(setup) * (blocks + launches + rank.pipeline_traffic())
     reduce, gather = rank.gradient_traffic()
-    if (
-        setup.overlap_grad_reduce is not False
-    ):  # behind the last backward pass, less its last bucket
+    if setup.overlap_grad_reduce is not False:
+        # It hides behind the last backward pass, but for its last bucket.
         reduce = max(reduce - busy * 2 / 3, reduce * setup.pp / setup.num_layers / 2)
     if setup.overlap_param_gather:
         gather = max(gather - busy / 3, 0)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from data_prep.errors import BootcampError
-from data_prep.inputs import decoded_lines
+from data_prep.stored import stored_json
 from labs.spec.options import one_of
 
 FORMAT_VERSION = 1
@@ -111,19 +111,10 @@ def require_gpu(name: str) -> GpuSpec:
 
 
 def _read(path: Path) -> GpuSpec:
-    text = "".join(line for _, line in decoded_lines(path))
-    try:
-        values = dict(json.loads(text))
-        newer = values.pop("version") > FORMAT_VERSION
-        gpu = None if newer else GpuSpec(**values)
-        for name, value in values.items() if gpu else ():
+    fix = "Write one with `bootcamp calibrate`."
+    with stored_json(path, FORMAT_VERSION, "does not describe a GPU", fix) as values:
+        for name, value in values.items():
             unmeasured = name == "matmul_tflops" and value is None
             if name not in ("name", "source") and not unmeasured and not 0 < value < math.inf:
                 raise ValueError(f"{name} is {value}")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise BootcampError(
-            f"{path} does not describe a GPU ({error!r}). Write one with `bootcamp calibrate`."
-        ) from error
-    if gpu is None:
-        raise BootcampError(f"{path} was written by a newer release. Upgrade to read it.")
-    return gpu
+        return GpuSpec(**values)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import BootcampError
-from data_prep.inputs import decoded_lines
+from data_prep.inputs import decoded_text
 from labs.spec.huggingface import shape_from_config
 from labs.spec.model import LLAMA_STYLE
 
@@ -125,7 +125,7 @@ def preset(name: str) -> Settings:
     path = path / "config.json" if path.is_dir() else path
     if path.is_file() and path.stat().st_size > 2**24:
         raise BootcampError(f"{path} is over 16 MiB, so it is no config.json. Give the model's.")
-    text = "".join(line for _, line in decoded_lines(path))
+    text = decoded_text(path)
     try:
         config = json.loads(text)
         return shape_from_config(config)

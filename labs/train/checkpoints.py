@@ -15,6 +15,7 @@ from typing import Any
 from data_prep.atomic import write_text
 from data_prep.errors import BootcampError
 from data_prep.inputs import PathLike
+from data_prep.stored import stored_json
 from data_prep.tokenizer import Tokenizer
 from labs.spec.layout import Layout
 from labs.spec.model import ModelSpec
@@ -130,22 +131,16 @@ def _read(folder: Path) -> Checkpoint:
         raise BootcampError(
             f"{folder} has no {MANIFEST}: another trainer wrote it, or it is incomplete. {earlier}"
         )
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, optimizer = manifest["version"], manifest.get("optimizer")
-        if version <= FORMAT_VERSION:
-            checkpoint = Checkpoint(
-                folder,
-                dict(manifest["settings"]),
-                Progress(**manifest["progress"]),
-                optimizer and OptimizerRecord(**optimizer),
-                manifest["data_fingerprint"],
-            )
-            sizes = dict(manifest["files"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise BootcampError(f"{folder / MANIFEST} is damaged ({error!r}). {earlier}") from error
-    if version > FORMAT_VERSION:
-        raise BootcampError(f"{folder} was saved by a newer release. Upgrade to load it.")
+    with stored_json(folder / MANIFEST, FORMAT_VERSION, "is damaged", earlier) as manifest:
+        optimizer = manifest.get("optimizer")
+        checkpoint = Checkpoint(
+            folder,
+            dict(manifest["settings"]),
+            Progress(**manifest["progress"]),
+            optimizer and OptimizerRecord(**optimizer),
+            manifest["data_fingerprint"],
+        )
+        sizes = dict(manifest["files"])
     for name, size in sizes.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise BootcampError(f"{folder} is damaged: {name} is missing or cut short. {earlier}")

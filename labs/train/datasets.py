@@ -68,9 +68,8 @@ def build_dataset(job: Job, split: Split, samples: int | None) -> Any:
     """At least `samples` samples, repeating the data if need be; or, with None, one pass."""
     config, index = job.config, NAMES.index(split.name)
     weights = None
-    if (samples is not None or config.model_type == "t5") and len(
-        split.prefixes
-    ) > 1:  # unweighted, a blend would not repeat
+    repeats = samples is not None or config.model_type == "t5"
+    if repeats and len(split.prefixes) > 1:  # unweighted, a blend would not repeat
         weights = [float(weight) for weight in split.weights or split.tokens]
     # Megatron's own cache ignores content, so data rewritten under one name would keep old indices.
     identity = (

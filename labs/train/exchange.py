@@ -7,7 +7,7 @@ from typing import Any
 
 from data_prep.atomic import write_files
 from data_prep.errors import BootcampError
-from data_prep.inputs import PathLike, decoded_lines
+from data_prep.inputs import PathLike, decoded_text
 from data_prep.tokenizer import Tokenizer
 from labs.parallel.launcher import launch
 from labs.spec.huggingface import from_gpt2_config, to_config
@@ -31,15 +31,12 @@ def export(load: PathLike, output: PathLike, *, ckpt_step: int | None = None) ->
             "as a tokenizer.json."
         )
     settings = checkpoint.settings
+    dtype = "bfloat16" if settings.get("bf16") else "float16" if settings.get("fp16") else "float32"
     config = to_config(checkpoint.model) | {
         "vocab_size": tokenizer.vocab_size,
         "bos_token_id": tokenizer.eod,
         "eos_token_id": tokenizer.eod,
-        "dtype": "bfloat16"
-        if settings.get("bf16")
-        else "float16"
-        if settings.get("fp16")
-        else "float32",
+        "dtype": dtype,
         _OURS: checkpoint.progress.iteration,
     }
     launch(_export_on_rank, 1, checkpoint, config, folder, device="cpu")
@@ -56,9 +53,7 @@ def import_model(model: PathLike, output: PathLike, *, tokenizer: Tokenizer | No
         raise BootcampError(f"{root} already holds checkpoints. Choose a new --output.")
     folder = _local_folder(str(model))
     try:
-        config = dict(
-            json.loads("".join(line for _, line in decoded_lines(folder / "config.json")))
-        )
+        config = dict(json.loads(decoded_text(folder / "config.json")))
     except (json.JSONDecodeError, TypeError) as error:
         raise BootcampError(f"{folder}/config.json is damaged ({error}). Copy it again.") from None
     spec, own = from_gpt2_config(config), Tokenizer.load(folder)

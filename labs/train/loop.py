@@ -5,19 +5,18 @@ import resource
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock, Timeout
 
 from data_prep.atomic import write_text
 from data_prep.errors import BootcampError
+from data_prep.locks import sole_writer
 from data_prep.progress import notice
 from labs.estimate.counts import flops_per_token, parameters
 from labs.estimate.memory import GIB, memory
@@ -45,16 +44,17 @@ def run(
         stack.callback(signal.signal, signal.SIGTERM, previous)
         if dist.get_rank() == 0:
             if job.save:
-                stack.enter_context(_sole_writer(job.save))
+                busy = f"Another run is saving to {job.save}. Wait, or choose a new --save."
+                # The ranks of a killed run need a moment to go.
+                stack.enter_context(sole_writer(job.save / ".lock", busy, wait_s=3))
             loop.sinks = stack.enter_context(
                 metrics.open_sinks(job.config, loop.progress.iteration)
             )
         try:
             return loop.run(engine, before_step)
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(
-                error
-            ):
+            on_cpu = "allocate memory" in str(error)  # a plain RuntimeError there
+            if on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError):
                 raise BootcampError(_out_of_memory(job)) from error
             raise
 
@@ -219,8 +219,7 @@ class Loop:
             precision = ", or use --bf16 in place of --fp16" if self.config.fp16 else ""
             raise Diverged(
                 f"Training diverged at step {self.progress.iteration + 1}: loss {step.loss}, "
-                f"gradient "
-                f"norm {step.grad_norm}. Lower --lr or lengthen the warm-up{precision}. "
+                f"gradient norm {step.grad_norm}. Lower --lr or lengthen the warm-up{precision}. "
                 f"{self._way_back()}"
             )
 
@@ -285,10 +284,8 @@ class Loop:
         if not self.config.early_stopping_patience:
             return
         if progress.best_loss is None or self._scores["val_loss"] < progress.best_loss:
-            progress.best_loss, progress.best_iteration = (
-                self._scores["val_loss"],
-                progress.iteration,
-            )
+            progress.best_loss = self._scores["val_loss"]
+            progress.best_iteration = progress.iteration
             progress.stale_evaluations = 0
         else:
             progress.stale_evaluations += 1
@@ -343,22 +340,6 @@ def peak_memory_gib() -> float:
     if rank_device().type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-@contextmanager
-def _sole_writer(save: Path) -> Iterator[None]:
-    save.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(save / ".lock")
-    try:
-        lock.acquire(timeout=3)  # the ranks of a killed run need a moment to go
-    except Timeout:
-        raise BootcampError(
-            f"Another run is saving to {save}. Wait, or choose a new --save."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _out_of_memory(job: Job) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from data_prep.atomic import write_text
 from data_prep.errors import BootcampError
 from data_prep.inputs import PathLike
+from data_prep.stored import require_version
 from labs.train.config import TrainConfig
 
 type Record = dict[str, Any]
@@ -29,8 +30,7 @@ def read_metrics(path: PathLike) -> list[Record]:
         raise BootcampError(
             f"{file} is not a metrics file ({error}). Give one that `bootcamp train` wrote."
         ) from error
-    if newest > FORMAT_VERSION:
-        raise BootcampError(f"{file} was written by a newer release. Upgrade to read it.")
+    require_version(newest, FORMAT_VERSION, file)
     return records
 
 

@@ -86,6 +86,5 @@ def example_with_a_gap(config: TrainConfig, tokenizer: Tokenizer) -> tuple[str, 
     data = Dataset(blend[-1])
     words = tokenizer.decode(data.tokens[-min(config.seq_length - 4, 40) :]).split()
     middle = len(words) // 2
-    return " ".join([*words[:middle], "<extra_id_0>", *words[middle + 2 :]]), " ".join(
-        words[middle : middle + 2]
-    )
+    prompt = " ".join([*words[:middle], "<extra_id_0>", *words[middle + 2 :]])
+    return prompt, " ".join(words[middle : middle + 2])

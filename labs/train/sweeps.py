@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from data_prep.atomic import write_text
 from data_prep.errors import BootcampError
-from data_prep.inputs import PathLike, decoded_lines
+from data_prep.inputs import PathLike
+from data_prep.locks import sole_writer
 from data_prep.progress import notice
+from data_prep.stored import stored_json
 from labs.train.config import TrainConfig
 from labs.train.job import plan_job
 from labs.train.result import Diverged
@@ -80,21 +81,16 @@ def sweep(
         json.dumps([settings, job.train.fingerprint, job.valid.fingerprint]).encode()
     ).hexdigest()
     path = Path(output).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(path.with_name(f".{path.name}.lock"), timeout=0):
-            done = {point.place: point for point in _read(path, study)} if path.exists() else {}
-            for number, (place, run) in enumerate(grid.items(), 1):
-                if place not in done:
-                    done[place] = point = Point(*place, _validation_loss(run))
-                    notice(f"{number}/{len(grid)} {point}")
-                    points = [asdict(point) for point in done.values()]
-                    document = {"version": FORMAT_VERSION, "study": study, "settings": settings}
-                    write_text(path, json.dumps(document | {"points": points}, indent=1) + "\n")
-    except Timeout:
-        raise BootcampError(
-            f"Another sweep is writing {path}. Wait, or choose a new --output."
-        ) from None
+    busy = f"Another sweep is writing {path}. Wait, or choose a new --output."
+    with sole_writer(path.with_name(f".{path.name}.lock"), busy):
+        done = {point.place: point for point in _read(path, study)} if path.exists() else {}
+        for number, (place, run) in enumerate(grid.items(), 1):
+            if place not in done:
+                done[place] = point = Point(*place, _validation_loss(run))
+                notice(f"{number}/{len(grid)} {point}")
+                points = [asdict(point) for point in done.values()]
+                document = {"version": FORMAT_VERSION, "study": study, "settings": settings}
+                write_text(path, json.dumps(document | {"points": points}, indent=1) + "\n")
     return [done[place] for place in grid]
 
 
@@ -132,19 +128,12 @@ def _validation_loss(config: TrainConfig) -> float | None:
 
 
 def _read(path: Path, study: str | None) -> list[Point]:
-    text = "".join(line for _, line in decoded_lines(path))
-    try:
-        document = json.loads(text)
-        newer, theirs = document["version"] > FORMAT_VERSION, document["study"]
-        points = [] if newer else [Point(**point) for point in document["points"]]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise BootcampError(
-            f"{path} is not a sweep's file ({error!r}). Choose a new --output."
-        ) from error
-    if newer:
-        raise BootcampError(f"{path} was written by a newer release. Upgrade to read it.")
-    if study not in (None, theirs):
-        raise BootcampError(
-            f"{path} holds a sweep with other settings or data. Choose a new --output."
-        )
-    return points
+    fix = "Choose a new --output."
+    with stored_json(path, FORMAT_VERSION, "is not a sweep's file", fix) as document:
+        if study not in (None, document["study"]):
+            raise BootcampError(f"{path} holds a sweep with other settings or data. {fix}")
+        points = [Point(**point) for point in document["points"]]
+        for point in points:
+            if not all(map(math.isfinite, (*point.place, point.val_loss or 0))):
+                raise ValueError(f"{point} is not all numbers")
+        return points
