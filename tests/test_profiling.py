@@ -95,6 +95,12 @@ def write_trace(path, kernels, ranges=()):
         ([("gemm", 0, 50), ("ncclDevKernel_AllReduce", 50, 99)], [], ["communication-bound"]),
         ([("gemm", 0, 99), ("ncclDevKernel_AllReduce", 50, 99)], [], []),
         ([("ampere_sgemm_128x64_nn", 0, 99)], [], ["fp32 matmuls"]),
+        ([], [("step", 0, 99), ("communication", 10, 60)], ["communication-bound"]),
+        (
+            [],
+            [("step", 0, 99), ("checkpoint", 100, 200), ("communication", 110, 190)],
+            ["checkpoint-bound"],
+        ),
     ],
 )
 def test_the_diagnosis_follows_the_evidence(tmp_path, kernels, ranges, findings):

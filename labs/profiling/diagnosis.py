@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from labs.profiling.summary import RankSummary, Total
 
 WORTH_SAYING = 0.05
-_SHORT_GAP_NS = (
-    500_000  # the host needs tens of microseconds a launch. Longer gaps have other causes
-)
+# The host needs tens of microseconds a launch. Longer gaps have other causes.
+_SHORT_GAP_NS = 500_000
 _FP32_MATMUL = re.compile(r"sgemm|tf32|gemm_f32f32|s1688gemm_(?!f16|bf16)|nvjet_sss", re.IGNORECASE)
 
 
@@ -119,9 +118,8 @@ def _on_gpu(rank: RankSummary, kernels: list[Total]) -> Iterator[Finding]:
             f"multiplication {rank.kind_share('matmul'):.0%}.",
             "Try --compile-blocks, --cross-entropy-loss-fusion and --gradient-accumulation-fusion.",
         )
-    wide = sum(k.ns for k in kernels if _FP32_MATMUL.search(k.name)) / max(
-        sum(k.ns for k in kernels), 1
-    )
+    in_fp32 = sum(kernel.ns for kernel in kernels if _FP32_MATMUL.search(kernel.name))
+    wide = in_fp32 / max(sum(kernel.ns for kernel in kernels), 1)
     yield Finding(
         "fp32 matmuls",
         wide * working,
@@ -137,7 +135,9 @@ def _on_host(rank: RankSummary) -> Iterator[Finding]:
     }
     whole = max(rank.span_ns + rank.range("checkpoint").host_ns, 1)
     for phase, (name, advice) in phases.items():
-        if (share := rank.range(phase).host_ns / whole) > 2 * WORTH_SAYING:
+        # Ranks also wait for each other while they save, and that is the checkpoint's time.
+        spent = rank.communication_ns if phase == "communication" else rank.range(phase).host_ns
+        if (share := spent / whole) > 2 * WORTH_SAYING:
             yield Finding(
                 name, share, f"Rank {rank.rank} spends {share:.0%} of the time in {phase}.", advice
             )
