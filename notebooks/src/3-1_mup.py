@@ -58,11 +58,10 @@ factors = check("3-1/factors", factors)
 # measure how far the residual stream has moved. Predict both panels.
 
 # %% tags=["nbval-ignore-output"]
-data = prepare_text(
-    [materials.corpus("EN")], vocab_size=257
-)  # bytes, so that the blocks do the work
+# A token a byte, so that the blocks do the work.
+data = prepare_text([materials.corpus("EN")], vocab_size=257)
 config = TrainConfig.of(
-    "mup-5m",  # Llama's block; warm-up, then cosine decay to 10%
+    "mup-5m",  # Llama's block; the rate warms up, then falls along a cosine to 10%
     num_layers=2,
     hidden_size=32,
     num_attention_heads=2,
@@ -72,6 +71,7 @@ config = TrainConfig.of(
     micro_batch_size=16,
     train_iters=by_tier(smoke=4, cpu=40, gpu=49),
     lr=1e-3,
+    init_method_std=0.06,
     eval_iters=10,
     **data,
 )
@@ -105,8 +105,8 @@ plot_sweep(points)
 # %% [markdown]
 # ### Exercise 2: the best rate (6 min)
 #
-# A point has `.mup`, `.width`, `.lr` and `.val_loss`, which is `None` if the run diverged. For one
-# parametrisation, return the best rate at each width.
+# A point has `.mup`, `.width`, `.lr` and `.val_loss`, which is `None` if the run *diverged*: its
+# loss blew up. For one parametrisation, return the best rate at each width.
 #
 # <details><summary>Hint</summary>Filter first. Then <code>min(..., key=...)</code> for each
 # width.</details>
@@ -127,32 +127,37 @@ best_rates = check("3-1/best-rates", best_rates)
 
 # %% [markdown]
 # Three rates and a few dozen steps are too coarse to decide anything. This sweep of the same model
-# has 200 steps a run, and rates a factor of 2 apart. It was recorded on one core of an AMD EPYC
+# has 400 steps a run, and rates a factor of 2 apart. It was recorded on one core of an AMD EPYC
 # with:
 # ```
 # bootcamp sweep --model mup-5m --num-layers 2 --hidden-size 32 --num-attention-heads 2 \
 #     --mup-base-hidden-size 32 --mup-base-head-dim 16 --seq-length 32 --micro-batch-size 16 \
-#     --train-iters 200 --eval-iters 20 --text sotu.v2.jsonl --vocab-size 257 \
-#     --parametrisation both --widths 32 256 --lrs 0.001 0.002 0.004 0.008 0.016 0.032
+#     --init-method-std 0.06 --train-iters 400 --eval-iters 20 --text sotu.v2.jsonl \
+#     --vocab-size 257 --parametrisation both --widths 32 256 \
+#     --lrs 0.0005 0.001 0.002 0.004 0.008 0.016 0.032
 # ```
 
 # %%
 recorded = read_sweep(materials.RECORDED_SWEEP)
-drift = {}
+loss = {(point.mup, point.width, point.lr): point.val_loss for point in recorded}
+drift, carried = {}, {}
 for name, mup in [("standard", False), ("muP", True)]:
     best = best_rates(recorded, mup)
     drift[mup] = max(best.values()) / min(best.values())
-    print(f"{name:9} best rate by width: {best}")
+    carried[mup] = loss[mup, 256, best[32]]
+    print(f"{name:9} best rates {best}; wide, at the narrow one's rate: loss {carried[mup]:.2f}")
 assert drift[True] <= 2 < drift[False]
+assert carried[True] < loss[True, 32, best[32]] < carried[False]
 plot_sweep(recorded)
 
 # %% [markdown]
-# On the left, the narrow model's best rate would be a poor one for the wide model. On the right the
-# two curves lie nearly on top of each other, so you can tune the narrow model and keep the answer.
-# Each point is one seed: the wiggles at high rates are noise, and a best rate is good to a factor
-# of 2. muP promises that the rate carries over, not that the recipe is the best: here the wide
-# standard model, at its own best rate, does better. So sweep the initial scale too, with
-# `init_stds`.
+# On the left, the narrow model's best rate makes the wide model *worse* than the narrow one. On the
+# right the curves have the same shape and the wide one is lower throughout, so you can tune the
+# narrow model and keep the answer. Each point is one seed: a best rate is good to a factor of 2.
+#
+# muP promises that the rate carries over, not that the recipe is the best: the wide standard model,
+# at a rate that only a sweep of the wide model could find, does a little better still. So sweep the
+# initial scale too, with `init_stds`.
 #
 # What transfers is *width*: after a change of depth, batch size or length, sweep again.
 #
