@@ -5,9 +5,13 @@ WRONG_ANSWERS = {
         (" / dist.get_world_size()", "", "That is the sum"),
         ("dist.get_world_size()", "2", "You divided by 2"),
         ("dist.all_reduce(gradient)", "pass", "not exchanged"),
-        ("dist.all_reduce(gradient)", "gradient = dist.all_reduce(gradient)", "NoneType"),
+        ("dist.all_reduce(gradient)", "gradient = dist.all_reduce(gradient)", "returns None"),
     ],
-    "00/first-loss": [("math.log(", "math.log2(", "in bits"), ("return ", "", "returned None")],
+    "00/first-loss": [
+        ("math.log(vocab_size)", "round(math.log(vocab_size), 2)", "unrounded"),
+        ("math.log(", "math.log2(", "in bits"),
+        ("return ", "", "returned None"),
+    ],
     "1-1/follow": [
         ("urldefrag(urljoin(page_url, link)).url", "urljoin(page_url, link)", "same page"),
         (
@@ -18,11 +22,18 @@ WRONG_ANSWERS = {
     ],
     "1-1/main-text": [('"\\n\\n"', '""', "glued together"), ('"main p"', '"p"', "the footer")],
     "1-1/save": [
+        ('"licence": ', '"license": ', "with a c"),
         ('"w"', '"a"', "do not append"),
         (' + "\\n"', "", "not JSON"),
         ('"url": url, ', "", "expected"),
     ],
     "2-2/split": [
+        ("\\s+", " ", "line break"),
+        (
+            "piece.split()[-1] not in abbreviations",
+            "not piece.endswith(tuple(abbreviations))",
+            "whole word",
+        ),
         ("[*pieces, text[start:]]", "pieces", "lose a character"),
         ("pieces.append(piece)", "pieces.append(piece.strip())", "lose a character"),
         ("A-ZÅÄÖ", "A-Z", "capitals too"),
@@ -34,6 +45,7 @@ WRONG_ANSWERS = {
         ("s**rows) ** bands", "s**bands) ** rows", "changed places"),
     ],
     "2-2/near-duplicates": [
+        ("= 6,", "= 2,", "Use longer bands"),
         (" if similarity(*pair) >= 0.8", "", "under 0.8"),
         ("= 6,", "= 16,", "never share a band"),
         (
@@ -48,12 +60,17 @@ WRONG_ANSWERS = {
         ),
     ],
     "2-4/tidy": [
+        ('"".join(kept)', '" ".join(map(str.strip, kept))', "between sentences"),
+        ('"".join(kept)', '"".join(kept).strip()', "at the ends"),
+        (">= 20", "> 20", "exactly 20"),
         ("    kept = []", "    return text\n    kept = []", "still there"),
         (".strip()", "", "without the space"),
         ("!= kept[-1].strip()", "not in map(str.strip, kept)", "just before"),
         (">= 20", ">= 0", "must be dropped"),
     ],
     "2-4/short-sentences": [
+        ("\\s*\\S+\\s*$|", "", "lose a character"),
+        ("\\s*\\S+\\s*$|\\s*\\S+", "\\s*\\S+\\s*", "ends in a space"),
         ("    pieces = []", "    return split_sentences(text)\n    pieces = []", "still whole"),
         ('split_sentences(text, "sv")', "[text]", "sentences first"),
         ('"".join', '" ".join', "lose a character"),
@@ -80,6 +97,11 @@ WRONG_ANSWERS = {
         ),
     ],
     "3-4/documents-done": [
+        (
+            'sum(path.read_bytes().count(b"\\n") for path in shards.glob("*.jsonl"))',
+            "len(list(__import__('data_prep.jsonl').jsonl.read_texts(shards)))",
+            "must give 0",
+        ),
         ('"*.jsonl"', '"*"', ".partial"),
         ('path.read_bytes().count(b"\\n")', "len(path.read_text().splitlines())", "U+2028"),
     ],
@@ -99,12 +121,16 @@ WRONG_ANSWERS = {
         ("chunk(tp, dim)", "chunk(tp)", "has shape"),
     ],
     "1-3/operators": [
+        ("return total", "return None", "returns None"),
+        ("return summed", "return None", "returns None"),
         ("dist.all_reduce(summed)", "pass", "part of X's gradient"),
         ("dist.all_reduce(total)", "pass", "partial result"),
         ("return gradient", "return 2 * gradient", "pass it on"),
         ("x.clone()", "x", "overwrites its argument"),
     ],
     "1-3/parallel-mlp": [
+        ("F.gelu", "F.relu", "ReLU"),
+        ("@ a)", '@ a, approximate="tanh")', "tanh form"),
         ("g(F.gelu(f(x) @ a) @ b)", "a, b", "Run x through both shards"),
         ("return g(", "return (", "Apply g"),
         ("f(x)", "x", "Apply f"),
@@ -117,6 +143,11 @@ WRONG_ANSWERS = {
     ],
     "3-5/bubble": [(" + waiting", "", "whole step"), (" / chunks", "", "Interleaving divides")],
     "3-5/positions": [
+        (
+            "*pieces[rank].tolist(), *pieces[-1 - rank].tolist()",
+            "*pieces[rank][:2].tolist(), *pieces[-1 - rank][-2:].tolist()",
+            "not always 2",
+        ),
         ("pieces[-1 - rank]", "pieces[cp + rank]", "from the back"),
         ("pieces[-1 - rank]", "pieces[rank + 1]", "contiguous"),
     ],
@@ -130,10 +161,11 @@ WRONG_ANSWERS = {
         ("min(found)", "min(found[::-1], key=lambda f: f[0])", "leftmost"),
     ],
     "1-4/encode": [
+        ("split_words(text)", "[text]", "cross words"),
         ("split_words(text)", "split_words(' ' + text)", "space in front"),
         ("split_words(text)", "split_words(text.strip())", "dropped a space"),
         ("vocab[token]", "token", "Look up their ids"),
-        ("word.encode()", "word.encode('latin-1')", "Åre"),
+        ("word.encode()", "word.encode('latin-1')", "two bytes in UTF-8"),
     ],
     "1-4/padded": [
         ("128 * tp", "128", "128 × tp"),
@@ -141,6 +173,7 @@ WRONG_ANSWERS = {
         ("+ step - 1", "+ step", "multiple already"),
     ],
     "1-5/parse-header": [
+        ("unpack_from", "unpack", "use unpack_from"),
         ('"<9s', '"9s', "start with '<'"),
         (" - 1", "", "plus one"),
         ("boundaries - 1", "sequences", "from D"),
@@ -191,11 +224,13 @@ WRONG_ANSWERS = {
         ("vocab | added", "vocab.update(added) or vocab", "changed the arguments"),
     ],
     "1-6/marked-step": [
+        ("optimizer.step()", "optimizer.zero_grad(); optimizer.step()", "nothing is learnt"),
         ('with annotate("step"):', "if True:", "belongs in: step > data"),
         ('with annotate("backward"):', 'with annotate("forward"):', "step > backward"),
         ("optimizer.zero_grad()", "pass", "zero_grad"),
     ],
     "1-6/idle-share": [
+        ("(busy_until - ordered[0][0])", "(ordered[-1][1] - ordered[0][0])", "ends last"),
         ("max(busy_until, end)", "end", "latest end"),
         ("sorted(kernels)", "kernels", "in that order"),
         ("(busy_until - ordered[0][0])", "busy_until", "expected 0.6"),
@@ -207,11 +242,13 @@ WRONG_ANSWERS = {
         ("(size_bytes / ranks)", "size_bytes", "pieces"),
     ],
     "1-6/my-settings": [
+        ('"micro_batch_size": 8', '"micro_batch_size": 16, "world_size": 2', "Make that product"),
         ('"micro_batch_size": 8', '"train_samples": 100', "not yours to change"),
         ('"micro_batch_size": 8', '"micro_batch_size": 128', "not a multiple"),
         ("return {", "return {} if True else {", "naive settings"),
     ],
     "1-2/count-parameters": [
+        ("13 * h", "4 * h", "has a bias"),
         (" + 2 * h", "", "last LayerNorm"),
         ("(vocab + positions)", "(2 * vocab + positions)", "count it once"),
         (" + 13 * h", "", "biases and norms"),
@@ -231,10 +268,13 @@ WRONG_ANSWERS = {
         ("2**30", "1e9", "are GB"),
     ],
     "2-5/activation-gib": [
+        ("layers + 16", "layers + 15", "on top of the inputs"),
         ("layers + 16", "layers", "being recomputed"),
         ("16 * layers", "16", "Every one of the layers"),
     ],
     "2-5/my-model": [
+        ("0.8 * rules", "rules", "Stay under"),
+        ("rules.ranks,", "4,", "needs more"),
         ('"num_layers": layers}', '"num_layers": 1}', "Go bigger"),
         ("0.8 * rules", "1.5 * rules", "would need"),
         (
@@ -248,6 +288,7 @@ WRONG_ANSWERS = {
         ('"num_layers": 32', '"num_layers": 16', "not twice the record"),
     ],
     "3-1/factors": [
+        ("width / base_width", "width // base_width", "whole number"),
         ("1 / math.sqrt(m)", "1 / m", "partly cancel"),
         ('"lr": 1 / m', '"lr": 1 / math.sqrt(m)', "line up"),
     ],
@@ -261,6 +302,7 @@ WRONG_ANSWERS = {
         ('[*target, "[EOS]"]', "target", "learns to stop"),
     ],
     "3-2/accumulation": [
+        ("batch % at_once", "batch % (at_once // micro)", "whole micro-batches"),
         (" // tp", "", "share their samples"),
         ("None if batch % at_once else ", "", "dropped"),
     ],
@@ -273,17 +315,31 @@ WRONG_ANSWERS = {
         ("(loss * len(x_piece) / len(x))", "loss", "twice too large"),
         ("* len(x_piece) / len(x)", "/ len(x.split(micro))", "last piece is smaller"),
     ],
-    "3-3/fit": [("-slope", "slope", "minus the slope"), ("np.exp(intercept)", "intercept", "ln A")],
+    "3-3/fit": [
+        (
+            "np.log(tokens), np.log(losses)",
+            "np.log(tokens[::2]), np.log(losses[::2])",
+            "every point",
+        ),
+        ("-slope", "slope", "minus the slope"),
+        ("np.exp(intercept)", "intercept", "ln A"),
+    ],
     "3-6/first-difference": [
+        ("<= tolerance", "<= 1e-4", "that is given"),
+        ("<= tolerance", "< tolerance", "is not more"),
+        ("not abs(x - y) <= tolerance", "x != x or abs(x - y) > tolerance", "NaN slipped"),
         ("strict=True), 1)", "strict=True))", "count from 1"),
         ("not abs(x - y) <=", "abs(x - y) >", "NaN slipped"),
         ("abs(x - y)", "(x - y)", "either way"),
     ],
     "3-6/diagnosis": [
+        ("unfinalised", "unfinalized", "not in the table"),
         ('"A": "unfinalised"', '"A": "summed"', "its trace"),
         ('"E": "stale"', '"E": "leak"', "too good"),
     ],
     "3-6/copies-agree": [
+        ("torch.equal(", "torch.allclose(", "exactly"),
+        ("torch.equal(largest, smallest)", "torch.equal(largest, weight)", "same answer"),
         (".detach().clone()", "", "changed the weight"),
         (
             "weight.detach().clone(), weight.detach().clone()",

@@ -1,5 +1,6 @@
 """Lab 2-5's challenge: the largest model that takes two real optimizer steps within a budget."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +40,12 @@ class Rules:
         """For `memory` and `dry_run`."""
         if fixed := sorted(set(choices) - set(FREE)):
             raise BootcampError(f"{', '.join(fixed)} is fixed. You may set {', '.join(FREE)}.")
+        shares = [name for name in choices if name.endswith("_parallel_size")]
+        if math.prod(choices[name] for name in shares) > self.ranks:
+            raise BootcampError(
+                f"You have {self.ranks} rank(s), and that layout needs more. Lower "
+                f"{' or '.join(shares)}."
+            )
         return Setup.of(
             **choices,
             world_size=self.ranks,

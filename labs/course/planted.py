@@ -49,7 +49,9 @@ def keep_score(precision: float, recall: float, comparisons: int) -> None:
 def challenge() -> Challenge:
     chance = random.Random(0)
     words = " ".join(documents("SV")[0][:400]).split()
-    pieces = [words[at : at + 150] for at in range(0, 150 * 700, 150)]
+    # Texts from one site end alike, so short bands propose thousands of unrelated pairs.
+    footers = [words[at : at + 25] for at in range(len(words) - 125, len(words), 25)]
+    pieces = [words[at : at + 125] + chance.choice(footers) for at in range(0, 125 * 700, 125)]
     for piece in pieces[:300]:  # from a word changed to a dozen
         places = chance.sample(range(len(piece)), chance.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 9, 12]))
         pieces.append(

@@ -8,10 +8,13 @@ from typing import Any
 from data_prep.errors import BootcampError
 from labs.course import materials
 from labs.course.results import keep_result
+from labs.spec.layout import Layout
+from labs.spec.options import divisors, one_of
 from labs.spec.speed import ALL_OFF, SWITCHES
 from labs.system.tier import by_tier, tier
 from labs.train import TrainConfig, train
 
+BATCH = 16
 LOSS_TOLERANCE = 0.01
 WORK = {"smoke": (6, 512), "cpu": (12, 1024), "gpu": (20, 16_384), "multi-gpu": (20, 16_384)}
 """Steps, and tokens in each, by tier."""
@@ -38,8 +41,8 @@ def naive_config() -> TrainConfig:
         num_layers=by_tier(smoke=1, cpu=2, gpu=12),
         hidden_size=by_tier(smoke=32, cpu=128, gpu=768),
         num_attention_heads=by_tier(smoke=4, cpu=4, gpu=12),
-        seq_length=tokens // 16,
-        global_batch_size=16,
+        seq_length=tokens // BATCH,
+        global_batch_size=BATCH,
         train_iters=steps,
         lr=by_tier(smoke=1e-2, cpu=2e-3, gpu=2e-4),
         hidden_dropout=0,
@@ -54,8 +57,15 @@ def naive_config() -> TrainConfig:
 def allowed(settings: Mapping[str, Any]) -> TrainConfig:
     if fixed := sorted(set(settings) - set(FREE)):
         raise BootcampError(
-            f"{', '.join(fixed)} is not yours to change: the model and its tokens are fixed. "
-            f"You may set {', '.join(FREE)}."
+            f"{', '.join(fixed)} is misspelt, or not yours to change: the model and its tokens are "
+            f"fixed. You may set {', '.join(FREE)}."
+        )
+    layout = Layout(**{name: settings[name] for name in settings if hasattr(Layout, name)})
+    if BATCH % layout.batch_size:
+        raise BootcampError(
+            f"The global batch is fixed at {BATCH}, which is not a multiple of micro_batch_size "
+            f"{layout.micro_batch_size} × {layout.dp} data-parallel rank(s). Make that product "
+            f"{one_of(divisors(BATCH))}."
         )
     return naive_config().replace(**settings)
 
@@ -93,4 +103,4 @@ def judge(settings: Mapping[str, Any], naive: Attempt) -> tuple[Attempt, Attempt
 @cache
 def _par(on_gpu: bool) -> Attempt:
     on_a_gpu = dict.fromkeys(("bf16", "compile_blocks", "cuda_graphs"), on_gpu)
-    return attempt(dict.fromkeys(SWITCHES) | on_a_gpu | {"micro_batch_size": 16})
+    return attempt(dict.fromkeys(SWITCHES) | on_a_gpu | {"micro_batch_size": BATCH})

@@ -17,7 +17,8 @@ def describe_estimate(found: Estimate) -> str:
     rows = {
         "parameters": f"{found.parameters:,} ({found.parameters_padded:,} with padding)",
         "tokens": f"{found.tokens:,} (compute-optimal: about {found.optimal_tokens:.2g})",
-        "FLOPs": f"{found.model_flops:.3g}, or {found.hardware_flops:.3g} with recomputation",
+        "FLOPs": f"{found.model_flops:.3g}"
+        + f", or {found.hardware_flops:.3g} with recomputation" * bool(setup.recompute_granularity),
         "layout": f"{layout_name(setup)}, {_details(setup)}",
         "memory a rank": f"{found.memory_gib:,.1f} GiB"
         + (f" of the {gpu.usable_gib:.1f} usable on {gpu.name}" if gpu else ""),
@@ -78,9 +79,9 @@ def days(candidate: Candidate, tokens: int) -> float:
 
 def _details(setup: Setup) -> str:
     parts = {
-        f"batch {setup.batch_size:,} in {setup.micro_batch_size}s": True,
+        f"batch {setup.batch_size:,}, micro-batch {setup.micro_batch_size}": True,
         f"{setup.chunks(setup)} chunks": setup.chunks(setup) > 1,
         f"{setup.recompute_granularity} recomputation": setup.recompute_granularity,
-        "sharded optimizer": setup.use_distributed_optimizer,
+        "distributed optimizer": setup.use_distributed_optimizer,
     }
     return ", ".join(part for part, applies in parts.items() if applies)

@@ -8,7 +8,7 @@
 #
 # Run each cell with Shift+Enter. You need Python and a little PyTorch, and no GPU: the labs are the
 # same everywhere, and only the sizes change. If transformers are new to you, read the
-# [primer](../docs/primer.md) first; the [glossary](../docs/glossary.md) has every term.
+# [primer](../docs/primer.md) first; the [glossary](../docs/glossary.md) explains the terms.
 
 # %%
 import math

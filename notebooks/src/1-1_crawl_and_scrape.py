@@ -87,9 +87,10 @@ print(HTMLTree.parse(urlopen(site + "latest").read().decode()).body.text[:260])
 # ### Exercise 2: the main text (5 min)
 #
 # Return the paragraphs inside `<main>`, with a blank line between them.
+# `tree.body.query_selector_all(selector)` finds elements by a CSS selector.
 #
-# <details><summary>Hint</summary><code>tree.body.query_selector_all("main p")</code> gives the
-# paragraphs, and each has <code>.text</code>.</details>
+# <details><summary>Hint</summary>The selector <code>"main p"</code> gives the paragraphs, and each
+# has <code>.text</code>.</details>
 
 
 # %%

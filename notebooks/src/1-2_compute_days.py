@@ -157,8 +157,9 @@ state_gib = check("1-2/state-gib", state_gib)
 
 # %% [markdown]
 # On top of that come the **activations**, which the forward pass keeps for the backward pass. They
-# grow with the micro-batch and the sequence. Here is Llama 2 7B on eight A100s. Each bar adds one
-# remedy to those above it; predict which part each one shrinks.
+# grow with the length of a sample, and with the **micro-batch**: the samples that a GPU works on at
+# once. Here is Llama 2 7B on eight A100s. Each bar adds one remedy to those above it; predict which
+# part each one shrinks.
 
 # %%
 remedies = {
@@ -209,8 +210,8 @@ _ = plt.legend()
 print(estimate("llama3-8b", gpus=64, gpu="H100", price=2.5))
 
 # %% [markdown]
-# The FLOPs exceed $6PT$ because attention's scores are counted too, and this layout recomputes
-# nothing.
+# The FLOPs exceed $6PT$ because attention's scores are counted too. In the layout, TP is the number
+# of shards and DP that of copies; lab 1-3 explains both.
 #
 # Ask for more than that: steps are not all there is. Failures, restarts, evaluations and trial runs
 # easily add a third. And would more GPUs help? The batch stays the same, so each GPU gets less to

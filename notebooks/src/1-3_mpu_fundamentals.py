@@ -117,8 +117,8 @@ for rank, real in enumerate(launch(my_groups, 8, device="cpu")):
 # %% [markdown]
 # ## Splitting a layer
 #
-# Two thirds of a block's weights are in its MLP, $Y = \mathrm{GeLU}(XA)\,B$. There are two ways to
-# cut $A$ in half:
+# Two thirds of a block's weights are in its MLP, $Y = \mathrm{GeLU}(XA)\,B$. GeLU is a smooth ReLU,
+# applied to each number by itself. There are two ways to cut $A$ in half:
 #
 # - by **columns**, $XA = [XA_1, XA_2]$: each rank gets finished numbers, half of them;
 # - by **rows**, $XA = X_1A_1 + X_2A_2$: each rank gets all the numbers, half finished.
@@ -189,10 +189,11 @@ flow(
 # ### Exercise 3: write f and g (10 min)
 #
 # An `autograd.Function` lets you say what happens in each direction. Here the tensor-parallel group
-# is the whole world, so `dist.all_reduce(tensor)` will do.
+# is the whole world, so `dist.all_reduce(tensor)` will do. It works in place, and autograd may
+# still need what it hands you: leave the arguments as they are.
 #
 # <details><summary>Hint</summary>Two of the four return their argument. The other two all-reduce a
-# <code>clone()</code> of it: autograd may still need the original.</details>
+# <code>clone()</code> of it.</details>
 
 
 # %%

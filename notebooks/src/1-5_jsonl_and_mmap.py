@@ -93,7 +93,9 @@ strips(
 # %% [markdown]
 # ### Exercise 1: parse the header (6 min)
 #
-# All numbers are little-endian, with nothing between the fields. Mind what D counts.
+# All numbers are little-endian, with nothing between the fields. Python's
+# [`struct`](https://docs.python.org/3/library/struct.html#format-characters) reads such fields.
+# Mind what D counts.
 #
 # <details><summary>Hint</summary>For <code>struct.unpack_from(format, raw)</code>, <code>9s</code>
 # is nine bytes, <code>Q</code> a uint64 and <code>B</code> a uint8. Start the format with

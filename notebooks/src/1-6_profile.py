@@ -26,9 +26,10 @@ begin()
 # %% [markdown]
 # ## Two clocks
 #
-# Python does not run a GPU operation. It **launches** a kernel, which joins a queue, and goes on.
-# While kernels are long, the queue stays full. When they are shorter than the time that Python
-# needs for the next launch, the GPU waits, and a faster GPU only waits more.
+# Python, on the CPU or **host**, does not run a GPU operation. It **launches** a kernel, which
+# joins a queue, and goes on. While kernels are long, the queue stays full. When they are shorter
+# than the time that Python needs for the next launch, the GPU waits, and a faster GPU only waits
+# more.
 
 # %%
 strips(
@@ -46,19 +47,12 @@ strips(
 #
 # ### Exercise 1: mark a step (6 min)
 #
-# This is a training step:
-# ```python
-# batch = next_batch()
-# loss = model(batch)
-# loss.backward()
-# optimizer.step()
-# optimizer.zero_grad()
-# ```
-# Using `annotate(name)`, write it with a range named `step` around all of it, and inside that
-# `data`, `forward`, `backward` and `optimizer`.
+# This is a training step: ```python batch = next_batch() loss = model(batch) loss.backward()
+# optimizer.step() optimizer.zero_grad() ``` Using `with annotate(name):`, write it with a range
+# named `step` around all of it, and inside that `data`, `forward`, `backward` and `optimizer`.
 #
-# <details><summary>Hint</summary>A range is a block: <code>with annotate("data"):</code>. Blocks
-# can be nested.</details>
+# <details><summary>Hint</summary>Ranges can be nested. Both calls on the optimizer belong in its
+# range.</details>
 
 
 # %%
@@ -156,9 +150,10 @@ print(f"yours: {idle_share([(op.start, op.end) for op in trace.ops]):.0%} idle\n
 print(report(naive))
 
 # %% [markdown]
-# The cure for a **launch-bound** run is more work for each launch, or fewer launches. The second
-# recording has a micro-batch of 16, fused attention, compiled blocks and a fused optimizer. Its GPU
-# is idle about half of the time. Predict: how many times more tokens does it train a second?
+# The cure for a **launch-bound** run is more work for each launch, or fewer launches: a **fused**
+# kernel does several operations in one. The second recording has a micro-batch of 16, fused
+# attention, compiled blocks and a fused optimizer. Its GPU is idle about half of the time. Predict:
+# how many times more tokens does it train a second?
 
 # %%
 tuned = materials.profile("2ndrun") / "h200"

@@ -185,9 +185,11 @@ _ = axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 # %% [markdown]
 # ### Exercise 3: the challenge (12 min)
 #
-# Among 1,000 Swedish texts, some are edited copies of others. Return the pairs with similarity 0.8
-# or more. You get the signatures, and `similarity(i, j)` for the exact value, but only 1,500 calls
-# of it, where all pairs would take 499,500. You need a precision of 0.99 and a recall of 0.97.
+# Among 1,000 Swedish texts, some are edited copies of others. They come from five sites, each with
+# a footer of its own, so many unrelated texts are a little alike. Return the pairs with similarity
+# 0.8 or more. You get the signatures, and `similarity(i, j)` for the exact value, but only 1,500
+# calls of it, where all pairs would take 499,500. You need a precision of 0.99 and a recall of
+# 0.97.
 #
 # <details><summary>Hint</summary>For each band, fill a <code>defaultdict(list)</code> keyed by
 # <code>tuple(signature[start : start + rows])</code>. Collect <code>combinations(bucket, 2)</code>

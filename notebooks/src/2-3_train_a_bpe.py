@@ -97,7 +97,7 @@ def merge_pair(word: tuple[str, ...], pair: tuple[str, str]) -> tuple[str, ...]:
 merge_pair = check("2-3/merge-pair", merge_pair)
 
 # %% [markdown]
-# Repeat the two, and you have a BPE trainer. Predict: which Swedish letter needs a merge just to be
+# Repeat the two, and you have a BPE trainer. Predict: which Swedish letters need a merge just to be
 # one token? Then compare with the real trainer on the same text.
 
 

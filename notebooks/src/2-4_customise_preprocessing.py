@@ -112,7 +112,8 @@ assert len(mine.tokens) < len(plain.tokens)
 # ### Exercise 2: no sentence over 40 words (8 min)
 #
 # Split into sentences, and cut any that is longer into pieces of 40 words and a rest. As in lab
-# 2-2, the pieces must join to the text again.
+# 2-2, the pieces must join to the text again. Cut before a space, since it is part of the next
+# word's token.
 #
 # <details><summary>Hint</summary><code>re.findall(r"\s*\S+\s*$|\s*\S+", sentence)</code> gives the
 # words, each with the space before it and the last with the space after it too.</details>

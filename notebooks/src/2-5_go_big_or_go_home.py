@@ -32,7 +32,8 @@ begin()
 #
 # ### Exercise 1: activations (6 min)
 #
-# Return the GiB that all `layers` blocks keep.
+# Return the GiB that `layers` blocks hold at the peak. With recomputation, that is while one of
+# them is being run again.
 #
 # <details><summary>Hint</summary>With recomputation: one copy for each layer, plus all 16 of one
 # block.</details>
@@ -79,8 +80,8 @@ fixed = setup.changed() | {"gpu": "A100-40GB", "mfu": 0.4}
 plot_memory({name: estimate(**fixed | way) for name, way in ways.items()})
 
 # %% [markdown]
-# Activations can be made as small as you like. In the end it is the state that limits the size, and
-# only splitting the model divides all of it.
+# Recomputation and a smaller micro-batch shrink the activations to almost nothing. In the end it is
+# the state that limits the size, and only splitting the model divides all of it.
 #
 # ## The challenge
 #
@@ -98,9 +99,9 @@ assert memory(example).total / GIB < rules.budget_gib
 # ### Exercise 2: your largest model (14 min)
 #
 # Return `num_layers`, `hidden_size`, `num_attention_heads` and any layout settings. Try candidates
-# as in the cell above, by hand or in a loop. Use at least half of the budget, but leave a margin:
-# an allocator cannot use every byte. The heads must divide the width, and the tensor-parallel size
-# the heads.
+# as in the cell above, by hand or in a loop. Use 50% to 90% of the budget: memory is handed out in
+# blocks, so a real run needs a little more than its estimate. The heads must divide the width, and
+# the tensor-parallel size the heads.
 #
 # <details><summary>Hint</summary>Set <code>tensor_model_parallel_size</code> to
 # <code>rules.ranks</code> and recompute. Fix a width, and add layers while the estimate stays under

@@ -279,8 +279,7 @@ plot_timeline(recording.path, step=None)
 
 # %% [markdown]
 # Set the save beside a step. Saving after each step would slow the run badly, and saving every
-# thousand costs next to nothing. The report counts one rank's wait for the other during the save as
-# communication.
+# thousand costs next to nothing.
 #
 # ## Takeaways
 #

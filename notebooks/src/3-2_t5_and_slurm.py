@@ -46,7 +46,8 @@ print(f"{data.name}: {done.documents} documents in {done.sequences:,} sentences"
 #
 # About 15% of the tokens are taken out, in spans. Each span leaves a **sentinel** behind: an extra
 # token that means "gap 0", "gap 1" and so on. The **encoder** reads what is left, in both
-# directions. The **decoder** writes each sentinel, followed by what it replaced.
+# directions. The **decoder** writes each sentinel, followed by what it replaced, and then `[EOS]`
+# for the end of the sequence.
 
 # %%
 token_rows(

@@ -142,7 +142,8 @@ _ = axes.legend()
 #
 # ### Exercise 3: how far did it get? (6 min)
 #
-# Count the documents in the finished shards, `*.jsonl`. There may be a `.partial` file too.
+# Count the documents in the finished shards, `*.jsonl`. There may be a `.partial` file too, or
+# nothing at all.
 #
 # <details><summary>Hint</summary>A document a line: <code>path.read_bytes().count(b"\n")</code>.
 # </details>
@@ -203,9 +204,10 @@ assert overlap(shards, folder / "validation.jsonl").leaked == 0
 # ## Scale out
 #
 # Shards can be cleaned and tokenised independently, on as many machines as you have. Only
-# deduplication must see them all, and it needs just their hashes. `run_pipeline` does that on one
-# of datatrove's **executors**: here two local processes, and at work `"slurm"` or `"ray"`. We run
-# it in one process, in two, and then again.
+# deduplication must see them all, and it needs just their hashes. `run_pipeline` does that on an
+# **executor** from datatrove, Hugging Face's library for such jobs: here two local processes, and
+# at work `"slurm"` or `"ray"`, two ways to run tasks on a cluster. We run it in one process, in
+# two, and then again.
 
 # %%
 tokenizer = Tokenizer.load(materials.vocabulary("SV", "2k"))

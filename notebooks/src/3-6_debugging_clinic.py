@@ -97,7 +97,8 @@ for name, chart in {"healthy": healthy, **charts}.items():
 
 # %% [markdown]
 # The first loss is computed before any update. If it differs, the *data* differs. If only later
-# ones do, the fault is in the update. One more test, for patient A: a trace of three steps.
+# ones do, the fault is in the update, or began at that step. One more test, for patient A: a trace
+# of three steps.
 
 # %% tags=["nbval-ignore-output"]
 short = plan_job(config.replace(train_iters=3, eval_iters=0))
@@ -183,7 +184,7 @@ print(inspect.getsource(patients.fault_a))
 # | fault | test |
 # |---|---|
 # | `summed` | the gradient norm is the same for any micro-batch size |
-# | `stale` | key every cache by the *content* of its input |
+# | `stale` | deleting the cache changes no loss |
 # | `leak` | `bootcamp overlap` finds nothing |
 # | `rng` | 10 steps equal 5, a resume and 5 more, exactly |
 #

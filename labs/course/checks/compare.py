@@ -6,6 +6,8 @@ import numpy as np
 
 from labs.course.exercises import Wrong
 
+RETURNS_NOTHING = "dist.all_reduce changes its argument and returns None. Use the tensor itself."
+
 
 def returned(value: Any) -> Any:
     if value is None:
@@ -26,7 +28,13 @@ def expect(case: str, got: Any, wanted: Any, mistakes: dict[str, Any] | None = N
     if _same(returned(got), wanted):
         return
     reason = next((why for why, result in (mistakes or {}).items() if _same(got, result)), "")
+    if not reason and _is_rounded(got, wanted):
+        reason = "Return it unrounded: later cells compute with it."
     raise Wrong(f"{case} you give {_short(got)}; expected {_short(wanted)}. {reason}".strip())
+
+
+def _is_rounded(got: Any, wanted: Any) -> bool:
+    return isinstance(wanted, float) and any(close(got, round(wanted, n)) for n in range(1, 5))
 
 
 def _same(got: Any, wanted: Any) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from labs.course.checks.compare import expect
-from labs.parallel import launch, rank_device
+from labs.course.checks.compare import RETURNS_NOTHING, expect
+from labs.course.exercises import Wrong
+from labs.parallel import RankError, launch, rank_device
 
 
 def _average_on_rank(answer: Callable[..., Any]) -> Any:
@@ -18,7 +19,13 @@ def _average_on_rank(answer: Callable[..., Any]) -> Any:
 
 
 def average(answer: Callable[..., Any]) -> None:
-    for rank, got in enumerate(launch(_average_on_rank, 3, answer, timeout_s=20)):
+    try:
+        results = launch(_average_on_rank, 3, answer, timeout_s=20)
+    except RankError as error:
+        if "NoneType" in str(error):
+            raise Wrong(f"A NoneType got into your arithmetic. {RETURNS_NOTHING}") from None
+        raise
+    for rank, got in enumerate(results):
         own = np.array([1.0 + rank, 6.0 * rank])
         alone = "The ranks have not exchanged anything: call dist.all_reduce."
         mistakes = {

@@ -66,5 +66,9 @@ def save(answer: Callable[..., Any]) -> None:
         raise Wrong(
             "After two runs every page is there twice. Replace the file; do not append to it."
         )
+    keys = ["licence", "text", "url"]
+    for record in records:
+        mistakes = {"The key is spelt licence, with a c.": ["license", "text", "url"]}
+        expect("As a line's keys", sorted(record), keys, mistakes)
     wanted = [{"text": text, "url": url, "licence": "CC0"} for url, text in texts.items()]
     expect("For two pages", records, wanted)

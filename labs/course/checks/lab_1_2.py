@@ -16,6 +16,7 @@ def count_parameters(answer: Callable[..., Any]) -> None:
             "The positions have a table too.": wanted - positions * h,
             "The output layer is the token table: count it once.": wanted + vocab * h,
             "The biases and norms of the blocks are missing.": wanted - 13 * layers * h,
+            "Each matrix has a bias, with a value for each output.": wanted - 9 * layers * h,
             "Each block has two norms, with a scale and a shift each.": wanted - 4 * layers * h,
         }
         expect(
@@ -44,9 +45,7 @@ def days(answer: Callable[..., Any]) -> None:
 def days_from_mfu(answer: Callable[..., Any]) -> None:
     wanted = 6 * 7e9 * 2e12 / (512 * 312e12 * 0.4) / 86_400
     mistakes = {
-        "MFU counts model FLOPs only, so it is always 6. The 8 makes it 33% too high.": wanted
-        * 8
-        / 6,
+        "MFU counts model FLOPs, so it is always 6. The 8 makes it 33% too high.": wanted * 8 / 6,
         "No run reaches the peak: multiply it by the MFU.": wanted * 0.4,
     }
     for recompute in (False, True):

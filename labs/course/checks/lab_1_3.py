@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from labs.course.checks.compare import close, expect, returned
+from labs.course.checks.compare import RETURNS_NOTHING, close, expect, returned
 from labs.course.exercises import Wrong
 from labs.parallel import groups, launch
 from labs.spec.layout import Layout
@@ -25,7 +25,7 @@ def rank_groups(answer: Callable[..., Any]) -> None:
         for kind in ("tp", "dp", "pp"):
             if kind not in got:
                 raise Wrong(f"Your dictionary has no {kind!r}. It needs 'tp', 'dp' and 'pp'.")
-            if not all(isinstance(group, list) for group in got[kind]):
+            if not all(isinstance(group, list | tuple) for group in got[kind]):
                 raise Wrong(f"Each {kind} group must be a list of ranks. `.tolist()` makes lists.")
             order = "The tensor index changes fastest, then the data index, and the stage slowest."
             mistakes = {
@@ -50,9 +50,8 @@ def shard(answer: Callable[..., Any]) -> None:
             case = f"For rank {rank} of 16 at TP {tp}, your shard"
             if got.size(dim) == size // 16:
                 raise Wrong(
-                    f"{case} has {size // 16} {what}; expected {size // tp}. You divided by "
-                    f"the world "
-                    f"size (16), but a weight is split only across its tensor-parallel "
+                    f"{case} has {size // 16} {what}; expected {size // tp}. You divided by the "
+                    "world size (16), but a weight is split only across its tensor-parallel "
                     f"group ({tp})."
                 )
             if torch.equal(got, weight.index_select(dim, torch.arange(rank % tp, size, tp))):
@@ -69,13 +68,16 @@ def shard(answer: Callable[..., Any]) -> None:
             )
 
 
-def _probe(operator: Any) -> _Probe:
+def _probe(operator: Any) -> _Probe | None:
     """Rank r sends r + 1 forward and 10 (r + 1) backward: what comes out, and is the input
-    whole?"""
+    whole? None if a direction returns nothing."""
     mine = dist.get_rank() + 1.0
     x, gradient = torch.tensor([mine], requires_grad=True), torch.tensor([10 * mine])
-    y = operator.apply(x)
-    (back,) = torch.autograd.grad(y, x, gradient)
+    if (y := operator.apply(x)) is None:
+        return None
+    (back,) = torch.autograd.grad(y, x, gradient, allow_unused=True)
+    if back is None:
+        return None
     return {
         "forward": (y.item(), x.item() == mine),
         "backward": (back.item() / 10, gradient.item() == 10 * mine),
@@ -85,6 +87,8 @@ def _probe(operator: Any) -> _Probe:
 def operators(answer: Any) -> None:
     probes = launch(lambda: [_probe(each) for each in answer], 2, device="cpu", timeout_s=20)
     for rank, (f, g) in enumerate(probes):
+        if f is None or g is None:
+            raise Wrong(f"Each of the four methods must return a tensor. {RETURNS_NOTHING}")
         _judge_operators(rank, f, g)
 
 
@@ -144,6 +148,9 @@ def _run_mlp(answer: Callable[..., Any]) -> str | None:
         mistakes = {
             "That is this rank's half of the sum. Apply g at the end.": F.gelu(x @ a) @ b,
             "The GeLU is missing.": x @ first @ second,
+            "That is a ReLU. Use F.gelu.": F.relu(x @ first) @ second,
+            "The order is right, but the next cell compares with plain F.gelu, not its tanh "
+            "form.": F.gelu(x @ first, approximate="tanh") @ second,
         }
         named = (why for why, y in mistakes.items() if close(got.detach(), y.detach(), 1e-4))
         return next(named, "The output is not the uncut MLP's. The order is f, a, GeLU, b, g.")

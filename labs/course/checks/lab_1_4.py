@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from data_prep.tokenizer import Tokenizer
+from tokenizers.models import BPE
+
+from data_prep.tokenizer import Tokenizer, byte_symbols
 from labs.course.checks.compare import expect
 from labs.course.materials import fetch
 from labs.spec.model import padded_vocab_size
@@ -33,13 +35,19 @@ def apply_merges(answer: Callable[..., Any]) -> None:
 def encode(answer: Callable[..., Any]) -> None:
     gpt2 = Tokenizer.load(fetch("gpt2").path)
     ranks = {pair: rank for rank, pair in enumerate(gpt2.merges)}
+    as_one_word = BPE(gpt2.vocab, gpt2.merges).tokenize
     for text in ("Hello world", " Hello world", "Åre är här.", "We'd  go!\n\nIt's 'tis", ""):
+        uncut = as_one_word("".join(byte_symbols()[byte] for byte in text.encode()))
         mistakes = {
             "You put a space in front of the text. GPT-2 does not.": gpt2.encode(" " + text),
             "You dropped a space. It is part of the token after it.": gpt2.encode(text.strip()),
+            "Merges must not cross words: use split_words first.": [t.id for t in uncut],
             "Those are the tokens. Look up their ids in `vocab`.": gpt2.pieces(text),
         }
-        expect(f"For {text!r}", answer(text, gpt2.vocab, ranks), gpt2.encode(text), mistakes)
+        got = answer(text, gpt2.vocab, ranks)
+        if not text.isascii():
+            mistakes["Å is two bytes in UTF-8: look up the symbols of word.encode()."] = got
+        expect(f"For {text!r}", got, gpt2.encode(text), mistakes)
 
 
 def padded(answer: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """Checks for lab 1-5."""
 
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,13 @@ from labs.course.exercises import Wrong
 
 def parse_header(answer: Callable[..., Any]) -> None:
     for code, sequences, documents in [(8, 7, 3), (4, 2**33, 5)]:
-        got = returned(answer(HEADER.pack(MAGIC, 1, code, sequences, documents + 1) + bytes(200)))
+        try:
+            got = answer(HEADER.pack(MAGIC, 1, code, sequences, documents + 1) + bytes(200))
+        except struct.error as error:
+            raise Wrong(
+                f"struct says: {error}. `raw` goes on after the header, so use unpack_from."
+            ) from None
+        got = returned(got)
         case = f"For dtype code {code}, {sequences} sequences and {documents} documents"
         if (got[0] != code and max(got) > 2**40) or got[0] == 0:
             raise Wrong(
@@ -33,11 +40,10 @@ def read_sequence(answer: Callable[..., Any]) -> None:
         starts = np.cumsum(lengths) - lengths
         offsets = starts * tokens.itemsize
         for n in (1, 0, 3):
+            unscaled, halved = (tokens[offsets[n] // size :][: lengths[n]] for size in (1, 2))
             mistakes = {
-                "Offsets count bytes, not tokens.": tokens[offsets[n] :][: lengths[n]],
-                "A token is not always 2 bytes: use tokens.itemsize.": tokens[offsets[n] // 2 :][
-                    : lengths[n]
-                ],
+                "Offsets count bytes, not tokens.": unscaled,
+                "A token is not always 2 bytes: use tokens.itemsize.": halved,
             }
             case = (
                 f"For sequence {n} of {tokens.dtype} tokens 100, 101, ... with lengths "
@@ -58,13 +64,12 @@ def pack(answer: Callable[..., Any]) -> None:
         got = returned(answer(stream, length))
         if not isinstance(got, np.ndarray):
             raise Wrong(f"You return a {type(got).__name__}. Make it one array, with np.array.")
+        unlabelled = stream[: size // length * length].reshape(-1, length)
         mistakes = {
             "A sample's last token is also the next one's first: start them "
             "seq_length apart.": windows[:: length + 1],
             "Windows that shift by 1 repeat each token many times: shift by seq_length.": windows,
-            "A sample needs seq_length + 1 tokens, since the last is a label.": stream[
-                : size // length * length
-            ].reshape(-1, length),
+            "A sample needs seq_length + 1 tokens, since the last is a label.": unlabelled,
             "You dropped a sample that fits exactly.": windows[::length][:-1],
         }
         expect(
@@ -79,8 +84,7 @@ def read_samples(answer: Callable[..., Any]) -> None:
         raise Wrong("You return slices, and making a slice reads no byte. Return their sum.")
     mistakes = {
         "That counts the tokens, which can be done without reading them.": 8,
-        "The sum wrapped around in uint16. The slice's own .sum() widens it first.": 400_212
-        % 2**16,
+        "The sum wrapped around in uint16. A slice's .sum() widens it first.": 400_212 % 2**16,
         "You read only the first token of each sample.": 100_050,
         "You read the whole file. Read only the samples.": int(tokens.sum()),
     }

@@ -29,6 +29,9 @@ def marked_step(answer: Callable[..., Any]) -> None:
     phases = ["data", "forward", "backward", "optimizer"]
     if [name for name, _ in calls if name in phases] != phases or "zero_grad" not in dict(calls):
         raise Wrong("The step must still read a batch, run both passes, update and zero_grad.")
+    order = [name for name, _ in calls]
+    if "zero_grad" in order[order.index("backward") : order.index("optimizer")]:
+        raise Wrong("zero_grad wipes the gradients before the update, so nothing is learnt.")
     for name, inside in calls:
         if name in phases and inside != ("step", name):
             where = " > ".join(inside) or "no range"
@@ -43,24 +46,25 @@ def idle_share(answer: Callable[..., Any]) -> None:
     }
     expect("For kernels at 10-12 and 18-20", answer([(10, 12), (18, 20)]), 0.6, mistakes)
     mistakes = {
-        "Kernels on two streams can run at once: count that time once.": 0.1,
+        "Two kernels can run at once: count that time once.": 0.1,
         "A kernel can end before one that started earlier: keep the latest end so far.": 0.6,
     }
     expect("For 0-6, 1-2 and 8-10", answer([(0, 6), (1, 2), (8, 10)]), 0.2, mistakes)
     expect("For 8-10, 0-4 and 2-5, in that order,", answer([(8, 10), (0, 4), (2, 5)]), 0.3)
+    mistakes = {"The span ends with the kernel that ends last, not the last to start.": 1 / 3}
+    expect("For 0-2, 4-10 and 5-6", answer([(0, 2), (4, 10), (5, 6)]), 0.2, mistakes)
 
 
 def bus_bandwidth(answer: Callable[..., Any]) -> None:
     for ranks in (8, 2):
+        one_round = 2.0 * (ranks - 1) / ranks
         mistakes = {
             "That is the tensor's size over the time. Count what a rank really sends.": 2.0,
-            "There are two rounds: one to add up, one to hand the sums out.": 2.0
-            * (ranks - 1)
-            / ranks,
+            "There are two rounds: one to add up, one to hand the sums out.": one_round,
             "A rank sends pieces of 1 / ranks of the tensor, not all of it.": 4.0 * (ranks - 1),
         }
         case = f"For 1 GB in 0.5 s on {ranks} ranks"
-        expect(case, answer(10**9, 0.5, ranks), 4.0 * (ranks - 1) / ranks, mistakes)
+        expect(case, answer(10**9, 0.5, ranks), 2 * one_round, mistakes)
 
 
 def my_settings(answer: Callable[..., Any]) -> None:

@@ -13,14 +13,14 @@ def lossless(text: str, pieces: Any) -> list[str]:
         raise Wrong(f"You return a {type(pieces).__name__}. Return a list of strings.")
     if "".join(pieces) != text:
         raise Wrong(
-            f"Joined, your pieces of {text[:60]!r} give {''.join(pieces)[:60]!r}. A splitter "
-            f"must not "
-            "lose a character: keep the spaces, the stops, and what follows the last stop."
+            f"Joined, your pieces of {text[:60]!r} give {''.join(pieces)[:60]!r}. A splitter must "
+            "not lose a character: keep the spaces, the stops, and what follows the last stop."
         )
     return pieces
 
 
 def split(answer: Callable[..., Any]) -> None:
+    abbreviations = {"bl.a.", "t.ex.", "dr."}
     for marked, why in [
         ("Det regnar.| Vi går hem!| Kommer du?| Ja", "Cut after . ! and ? when a capital follows."),
         ("Det är sent.| Åsa sover.| Öppna inte.", "Å, Ä and Ö are capitals too."),
@@ -34,9 +34,11 @@ def split(answer: Callable[..., Any]) -> None:
             "Quotation marks may stand on both sides of the cut.",
         ),
         ("Han teg.| – Svara då!| – Nej.", "A dash can open a sentence, in dialogue."),
+        ("Det regnar.|\nVi går.|  Nu.", "White space is also a line break, or two spaces."),
+        ("Där är Alexandr.| Han ser dr. Ek.", "An abbreviation is a whole word, not a word's end."),
     ]:
         text = marked.replace("|", "")
-        got = [piece.strip() for piece in lossless(text, answer(text, {"bl.a.", "t.ex."}))]
+        got = [piece.strip() for piece in lossless(text, answer(text, abbreviations))]
         expect(f"For {text!r}", got, [piece.strip() for piece in marked.split("|")], {why: got})
 
 
@@ -46,8 +48,7 @@ def chance(answer: Callable[..., Any]) -> None:
             "That is the chance for one band. Any of them will do.": s**rows,
             "That is the chance of being missed.": (1 - s**rows) ** bands,
             "Bands and rows have changed places.": 1 - (1 - s**bands) ** rows,
-            "Chances of several bands do not add up: go by the chance that all fail.": bands
-            * s**rows,
+            "The bands' chances do not add up: go by the chance that all fail.": bands * s**rows,
         }
         wanted = 1 - (1 - s**rows) ** bands
         expect(

@@ -11,6 +11,8 @@ from labs.estimate import Setup
 from labs.estimate.counts import parameters
 from labs.estimate.memory import GIB, memory
 
+_SAFE_SHARE = 0.9
+
 
 def activation_gib(answer: Callable[..., Any]) -> None:
     mistakes = {
@@ -21,6 +23,7 @@ def activation_gib(answer: Callable[..., Any]) -> None:
     mistakes = {
         "The block that is being recomputed needs all of its own.": 10 / 64,
         "Each layer still keeps its input.": 0.25,
+        "Count all 16 of the recomputed block on top of the inputs.": 9 / 64 + 0.25,
     }
     expect("With recomputation", answer(10, 2**23, True), 10 / 64 + 0.25, mistakes)
 
@@ -41,6 +44,11 @@ def my_model(answer: Callable[..., Any]) -> None:
     _, need = _within(answer(rules), rules)
     if need < rules.budget_gib / 2:
         raise Wrong(f"That uses {need:.2f} GiB of {rules.budget_gib:g}. Go bigger.")
+    if need > _SAFE_SHARE * rules.budget_gib:
+        raise Wrong(
+            f"That is {need / rules.budget_gib:.0%} of the budget, and a real run takes a little "
+            f"more than its estimate. Stay under {_SAFE_SHARE:.0%}."
+        )
 
 
 def on_two_a100s(answer: Callable[..., Any]) -> None:

@@ -23,6 +23,8 @@ def factors(answer: Callable[..., Any]) -> None:
         ("logits", 1 / 16, aligned),
     ]:
         expect(f"For {name} at 16 times the base width", got[name], wanted, mistakes)
+    mistakes = {"m need not be a whole number: divide with /.": 1.0}
+    expect("For lr at 1.5 times the base width", answer(96, 64)["lr"], 1 / 1.5, mistakes)
 
 
 def best_rates(answer: Callable[..., Any]) -> None:
@@ -32,6 +34,7 @@ def best_rates(answer: Callable[..., Any]) -> None:
     mistakes = {
         "Keep only the points whose .mup is the one asked for.": {32: 0.2, 64: 0.4},
         "The best has the lowest loss.": {32: 0.1, 64: 0.2},
+        "A run that diverged has no loss, and cannot be the best.": {32: 0.4, 64: 0.1},
         "Those are the losses. Return the rates.": {32: 2.0, 64: 1.5},
     }
     expect("For a small sweep", answer(points, True), {32: 0.2, 64: 0.1}, mistakes)

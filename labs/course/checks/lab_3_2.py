@@ -48,3 +48,7 @@ def accumulation(answer: Callable[..., Any]) -> None:
         raise Wrong(
             f"On 3 nodes you give {got}, but 2,048 is no multiple of 192: samples would be dropped."
         )
+    if (got := answer(4, 8, 2, 16, 2064)) is not None:
+        raise Wrong(
+            f"For a batch of 2,064 you give {got}, but a rank's 129 are no whole micro-batches."
+        )

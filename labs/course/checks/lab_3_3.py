@@ -46,3 +46,6 @@ def fit(answer: Callable[..., Any]) -> None:
     scale, alpha = returned(answer(tokens, 20 * tokens**-0.25))
     expect("For L = 20 / T^0.25, as alpha", alpha, 0.25, {"alpha is minus the slope.": -0.25})
     expect("As A", scale, 20.0, {"That is ln A.": float(np.log(20))})
+    # The middle point lies above the line, which raises A and leaves the slope alone.
+    scale, _ = answer(tokens, 20 * tokens**-0.25 * [1, 1.331, 1])
+    expect("With the middle loss a third higher, as A", scale, 22.0, {"Use every point.": 20.0})

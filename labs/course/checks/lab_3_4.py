@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from data_prep.errors import BootcampError
 from labs.course.checks.compare import expect, returned
 from labs.course.exercises import Wrong
 
@@ -61,7 +62,10 @@ def in_shards(answer: Callable[..., Any]) -> None:
 def documents_done(answer: Callable[..., Any]) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        expect("For an empty folder", answer(folder), 0)
+        try:
+            expect("For an empty folder", answer(folder), 0)
+        except BootcampError:
+            raise Wrong("Before the first run the folder is empty. That must give 0.") from None
         for file, lines in [("00000.jsonl", 3), ("00001.jsonl", 2), ("00002.partial", 1)]:
             (folder / file).write_text('{"text": "a\u2028b"}\n' * lines, encoding="utf-8")
         mistakes = {

@@ -53,6 +53,7 @@ def positions(answer: Callable[..., Any]) -> None:
         (8, 0, 2, [0, 1, 6, 7]),
         (8, 1, 2, [2, 3, 4, 5]),
         (12, 1, 3, [2, 3, 8, 9]),
+        (12, 0, 2, [0, 1, 2, 9, 10, 11]),
     ]:
         share = length // cp
         front = wanted[: share // 2]
@@ -60,6 +61,7 @@ def positions(answer: Callable[..., Any]) -> None:
             "One contiguous piece leaves the last rank most of the work.": range(
                 rank * share, (rank + 1) * share
             ),
+            "A piece is length // (2 * cp) long, which is not always 2.": wanted[:2] + wanted[-2:],
             "Count the second piece from the back.": front + [p + length // 2 for p in front],
         }
         expect(
