@@ -32,9 +32,12 @@ def stored_json(path: Path, newest: int, problem: str, fix: str) -> Iterator[dic
         raise Damaged(f"{path} {problem} (it is not text). {fix}") from error
     try:
         document = dict(json.loads(text))
-        require_version(document.pop("version"), newest, path)
+        if not isinstance(version := document.pop("version"), int | float):
+            raise ValueError(f"version is {json.dumps(version)}, not a number")
+        require_version(version, newest, path)
         yield document
     except BootcampError:
         raise
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Damaged(f"{path} {problem} ({error!r}). {fix}") from error
+        why = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise Damaged(f"{path} {problem} ({why}). {fix}") from error

@@ -40,6 +40,24 @@ def test_version_1_opens_whole(tmp_path, encoding):
     assert (entry.name, entry.score, entry.tier) == ("Åsa", 1000, "cpu")
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "why"),
+    [
+        ('"memory_gib": 24', '"memory_gib": "24"', 'memory_gib is "24", not a number'),
+        ('"memory_gib": 24', '"memory_gib": null', "memory_gib is null, not a number"),
+        ('"memory_gib": 24, ', "", "'memory_gib' is missing"),
+        ('"slowdown"', '"slow"', "'slow' is not a known key"),
+        ('"name": "CPU"', '"name": null', "name is null, not text"),
+        ('"version": 1', '"version": "1"', 'version is "1", not a number'),
+    ],
+)
+def test_a_mistake_in_an_edited_machine_is_named(tmp_path, before, after, why):
+    path = tmp_path / "MACHINE.JSON"
+    path.write_text(MACHINE.replace(before, after))
+    with pytest.raises(Damaged, match=why):
+        require_gpu(str(path))
+
+
 @pytest.mark.parametrize("kind", READERS)
 def test_damaged_newer_and_missing_files_are_told_apart(tmp_path, kind):
     (text, read), path = READERS[kind], tmp_path / "file.json"

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if arguments.output.suffix != ".json":
+    if arguments.output.suffix.lower() != ".json":
         raise BootcampError("--gpu tells a file from a name by its ending. Name it *.json.")
     gpu = calibrate(arguments.device)
     write_text(arguments.output, gpu.as_json())

@@ -4,7 +4,7 @@ sparsity."""
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 
 from data_prep.errors import BootcampError
@@ -94,7 +94,7 @@ def find_gpu(device_name: str) -> GpuSpec | None:
 
 def require_gpu(name: str) -> GpuSpec:
     """A name from the table, or a file that `calibrate` wrote."""
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         return _read(Path(name).expanduser())
     gpu, words = find_gpu(name), _words(name)
     sizes = [int(word[:-2]) for word in words if re.fullmatch(r"\d+GB", word)]
@@ -111,10 +111,19 @@ def require_gpu(name: str) -> GpuSpec:
 
 
 def _read(path: Path) -> GpuSpec:
-    fix = "Write one with `bootcamp calibrate`."
+    fix = "Correct it, or write one with `bootcamp calibrate`."
     with stored_json(path, FORMAT_VERSION, "does not describe a GPU", fix) as values:
+        known = {field.name: field for field in fields(GpuSpec)}
+        for name, field in known.items():
+            if field.default is MISSING and name not in values:
+                raise KeyError(name)
         for name, value in values.items():
-            unmeasured = name == "matmul_tflops" and value is None
-            if name not in ("name", "source") and not unmeasured and not 0 < value < math.inf:
-                raise ValueError(f"{name} is {value}")
+            if name not in known:
+                raise ValueError(f"{name!r} is not a known key")
+            if known[name].type is str:
+                if not isinstance(value, str):
+                    raise ValueError(f"{name} is {json.dumps(value)}, not text")
+            elif not (isinstance(value, int | float) and 0 < value < math.inf):
+                if (name, value) != ("matmul_tflops", None):  # which may be unmeasured
+                    raise ValueError(f"{name} is {json.dumps(value)}, not a number above 0")
         return GpuSpec(**values)
