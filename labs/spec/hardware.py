@@ -120,10 +120,10 @@ def _read(path: Path) -> GpuSpec:
         for name, value in values.items():
             if name not in known:
                 raise ValueError(f"{name!r} is not a known key")
+            unmeasured = name == "matmul_tflops" and value is None
             if known[name].type is str:
                 if not isinstance(value, str):
                     raise ValueError(f"{name} is {json.dumps(value)}, not text")
-            elif not (isinstance(value, int | float) and 0 < value < math.inf):
-                if (name, value) != ("matmul_tflops", None):  # which may be unmeasured
-                    raise ValueError(f"{name} is {json.dumps(value)}, not a number above 0")
+            elif not (unmeasured or (isinstance(value, int | float) and 0 < value < math.inf)):
+                raise ValueError(f"{name} is {json.dumps(value)}, not a number above 0")
         return GpuSpec(**values)
