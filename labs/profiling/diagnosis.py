@@ -133,11 +133,13 @@ def _on_host(rank: RankSummary) -> Iterator[Finding]:
         "communication": ("communication-bound", _TALK_LESS),
         "optimizer": ("optimizer-bound", _UPDATE_LESS),
     }
-    whole = max(rank.span_ns + rank.range("checkpoint").host_ns, 1)
+    saving = rank.range("checkpoint").host_ns
+    whole = max(rank.span_ns + saving, 1)
+    time = "its steps and saves" if saving else "the time"
     for phase, (name, advice) in phases.items():
         # Ranks also wait for each other while they save, and that is the checkpoint's time.
         spent = rank.communication_ns if phase == "communication" else rank.range(phase).host_ns
         if (share := spent / whole) > 2 * WORTH_SAYING:
             yield Finding(
-                name, share, f"Rank {rank.rank} spends {share:.0%} of the time in {phase}.", advice
+                name, share, f"Rank {rank.rank} spends {share:.0%} of {time} in {phase}.", advice
             )
