@@ -47,9 +47,16 @@ strips(
 #
 # ### Exercise 1: mark a step (6 min)
 #
-# This is a training step: ```python batch = next_batch() loss = model(batch) loss.backward()
-# optimizer.step() optimizer.zero_grad() ``` Using `with annotate(name):`, write it with a range
-# named `step` around all of it, and inside that `data`, `forward`, `backward` and `optimizer`.
+# This is a training step:
+# ```python
+# batch = next_batch()
+# loss = model(batch)
+# loss.backward()
+# optimizer.step()
+# optimizer.zero_grad()
+# ```
+# Using `with annotate(name):`, write it with a range named `step` around all of it, and inside that
+# `data`, `forward`, `backward` and `optimizer`.
 #
 # <details><summary>Hint</summary>Ranges can be nested. Both calls on the optimizer belong in its
 # range.</details>
