@@ -87,7 +87,7 @@ def test_a_lone_surrogate_is_replaced_and_counted(read):
         ("latin1", "line 1: byte 0xe4.*--encoding latin-1"),
         (OK.decode().encode("utf-16-le"), "--encoding utf-16-le"),
         ("empty_file", "holds no text"),
-        (gzip.compress(OK)[:-12], "cut short"),
+        (gzip.compress(OK, mtime=0)[:-12], "cut short"),  # every worker must see the same test id
         (zstandard.compress(OK)[:-5], "cut short"),
     ],
     ids=lambda value: str(value)[:24],
