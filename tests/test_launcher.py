@@ -161,6 +161,18 @@ def test_who_starts_cuda(statement, status):
     assert subprocess.run([sys.executable, "-c", f"{probe}; {statement}"]).returncode == status
 
 
+def test_a_rank_collects_its_own_garbage_and_leaves_the_imports_alone():
+    def on_rank():
+        import gc
+
+        import torch
+
+        searched = {id(each) for each in gc.get_objects()}
+        return gc.isenabled(), id(torch.nn.Linear) in searched, id(on_rank) in searched
+
+    assert launch(on_rank, 1, device="cpu") == [(True, False, True)]
+
+
 @pytest.mark.parametrize(
     ("asked", "gpus", "ranks", "chosen", "says"),
     [

@@ -3,12 +3,10 @@
 Nothing here may start CUDA, or no forked rank could use it.
 """
 
+import gc
 import importlib
 import os
 import signal
-
-from labs.compat.forkable import cuda_kept_off
-from labs.compat.imports import import_megatron
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # lets torch count GPUs without starting CUDA
 # Schedulers signal the whole job. The server must outlive that, to report how its ranks ended;
@@ -26,7 +24,22 @@ _MODULES = (
     "labs.compat.cpu",
 )
 
-with cuda_kept_off():
-    import_megatron()
-    for name in _MODULES:
-        importlib.import_module(name)
+
+def _import_all() -> None:
+    from labs.compat.forkable import cuda_kept_off
+    from labs.compat.imports import import_megatron
+
+    with cuda_kept_off():
+        import_megatron()
+        for name in _MODULES:
+            importlib.import_module(name)
+
+
+# Nearly all that the imports make lives for good. The collector would search it over and over here,
+# and again in each rank, where that also copies the pages that the ranks share.
+gc.disable()
+try:
+    _import_all()
+finally:
+    gc.freeze()
+    gc.enable()
