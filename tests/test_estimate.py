@@ -99,9 +99,7 @@ def test_step_times_follow_the_published_runs():
     for run in published_runs():
         errors.setdefault(run.source, []).append(abs(run.predicted_seconds / run.seconds - 1))
     assert [len(each) for each in errors.values()] == [10, 8, 9]
-    narayanan, korthikanti, h100 = map(mean, errors.values())
-    assert max(narayanan, korthikanti) < 0.10
-    assert h100 < 0.12
+    assert max(map(mean, errors.values())) < 0.10
 
 
 def test_our_copy_of_the_published_runs(published):

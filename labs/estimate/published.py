@@ -48,13 +48,22 @@ _COLUMNS = (
     *("pipeline_model_parallel_size", "num_layers_per_virtual_pipeline_stage", "world_size"),
     *("micro_batch_size", "global_batch_size"),
 )
-_IN_2021 = {"seq_length": 2048, "vocab_size": 51_200} | dict.fromkeys(
-    ("use_flash_attn", "cross_entropy_loss_fusion", "overlap_grad_reduce"), False
-)
-_IN_2024: dict[str, Any] = {"seq_length": 4096, "vocab_size": 131_072} | dict.fromkeys(
-    ("sequence_parallel", "use_distributed_optimizer", "overlap_param_gather", "tp_comm_overlap"),
-    True,
-)
+# Megatron's loss makes fp32 logits, fused or not. Our switch stands for a loss that never does.
+_MEGATRONS_LOSS: dict[str, Any] = {"cross_entropy_loss_fusion": False}
+_IN_2021 = _MEGATRONS_LOSS | {
+    "seq_length": 2048,
+    "vocab_size": 51_200,
+    "use_flash_attn": False,
+    "overlap_grad_reduce": False,
+}
+_IN_2024: dict[str, Any] = _MEGATRONS_LOSS | {
+    "seq_length": 4096,
+    "vocab_size": 131_072,
+    "sequence_parallel": True,
+    "use_distributed_optimizer": True,
+    "overlap_param_gather": True,
+    "tp_comm_overlap": True,
+}
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,6 @@ def published_runs() -> list[PublishedRun]:
         known = {key: value for key, value in zip(_COLUMNS, row, strict=True) if value}
         best = plan(gpu="H100", recompute_granularity=None, **known, **_IN_2024).fitting[0].setup
         assert best is not None
-        run = best
-        flops = flops_per_token(run, run.vocab_size)
-        runs.append(
-            PublishedRun("Megatron-LM on H100", name, run, "H100", seconds(run, flops, tflops))
-        )
+        taken = seconds(best, flops_per_token(best, best.vocab_size), tflops)
+        runs.append(PublishedRun("Megatron-LM on H100", name, best, "H100", taken))
     return runs

@@ -14,11 +14,13 @@ def layout_name(setup: Setup) -> str:
 
 def describe_estimate(found: Estimate) -> str:
     setup, gpu = found.setup, found.gpu
+    flops = f"{found.model_flops:.3g}"
+    if setup.recompute_granularity:
+        flops += f", or {found.hardware_flops:.3g} with recomputation"
     rows = {
         "parameters": f"{found.parameters:,} ({found.parameters_padded:,} with padding)",
         "tokens": f"{found.tokens:,} (compute-optimal: about {found.optimal_tokens:.2g})",
-        "FLOPs": f"{found.model_flops:.3g}"
-        + f", or {found.hardware_flops:.3g} with recomputation" * bool(setup.recompute_granularity),
+        "FLOPs": flops,
         "layout": f"{layout_name(setup)}, {_details(setup)}",
         "memory a rank": f"{found.memory_gib:,.1f} GiB"
         + (f" of the {gpu.usable_gib:.1f} usable on {gpu.name}" if gpu else ""),
