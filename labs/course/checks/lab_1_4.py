@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from data_prep.tokenizer import Tokenizer, byte_symbols
+from data_prep.tokenizer import Tokenizer, byte_symbols, split_words
 from labs.course.checks.compare import expect
 from labs.course.materials import fetch
 from labs.spec.model import padded_vocab_size
@@ -35,19 +35,23 @@ def apply_merges(answer: Callable[..., Any]) -> None:
 def encode(answer: Callable[..., Any]) -> None:
     gpt2 = Tokenizer.load(fetch("gpt2").path)
     ranks = {pair: rank for rank, pair in enumerate(gpt2.merges)}
-    as_one_word = BPE(gpt2.vocab, gpt2.merges).tokenize
+    model = BPE(gpt2.vocab, gpt2.merges)
+
+    def merged(word: bytes) -> list[int]:
+        return [token.id for token in model.tokenize("".join(byte_symbols()[b] for b in word))]
+
     for text in ("Hello world", " Hello world", "Åre är här.", "We'd  go!\n\nIt's 'tis", ""):
-        uncut = as_one_word("".join(byte_symbols()[byte] for byte in text.encode()))
         mistakes = {
             "You put a space in front of the text. GPT-2 does not.": gpt2.encode(" " + text),
             "You dropped a space. It is part of the token after it.": gpt2.encode(text.strip()),
-            "Merges must not cross words: use split_words first.": [t.id for t in uncut],
+            "Merges must not cross words: use split_words first.": merged(text.encode()),
             "Those are the tokens. Look up their ids in `vocab`.": gpt2.pieces(text),
         }
-        got = answer(text, gpt2.vocab, ranks)
         if not text.isascii():
-            mistakes["Å is two bytes in UTF-8: look up the symbols of word.encode()."] = got
-        expect(f"For {text!r}", got, gpt2.encode(text), mistakes)
+            words = [merged(word.encode("latin-1")) for word in split_words(text)]
+            one_byte = [token for word in words for token in word]
+            mistakes["Å is two bytes in UTF-8: look up the symbols of word.encode()."] = one_byte
+        expect(f"For {text!r}", answer(text, gpt2.vocab, ranks), gpt2.encode(text), mistakes)
 
 
 def padded(answer: Callable[..., Any]) -> None:
