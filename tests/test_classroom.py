@@ -146,6 +146,7 @@ def test_the_scoreboard_ranks_within_tiers_and_rejects_what_does_not_add_up(cli,
     ):
         (handed_in / f"{number}.json").write_text(json.dumps(real[challenge] | changes))
     (handed_in / "cut.json").write_text("{")
+    (handed_in / "1.json").rename(handed_in / "1.JSON")
     board = cli("scoreboard", handed_in, "--json").json
     assert sorted(board["rejected"]) == sorted(f"{n}.json" for n in [*range(3, 12), "cut"])
     odd = "=<script>Å</script>"

@@ -77,7 +77,7 @@ def read_board(folder: Path) -> Board:
     """One bad record is listed, and spoils no other."""
     if not folder.is_dir():
         raise BootcampError(f"There is no folder {folder}. Make it, writable for the class.")
-    paths = sorted(folder.glob("*.json"))
+    paths = sorted(folder.glob("*.json", case_sensitive=False))
     if len(paths) > MAX_RECORDS:
         raise BootcampError(
             f"{folder} has over {MAX_RECORDS:,} records. Use a folder for each class."
