@@ -15,7 +15,7 @@ import pytest
 
 from data_prep.errors import BootcampError
 from labs.course import set_aside
-from labs.course.build import NOTEBOOKS, out_of_date
+from labs.course.build import NOTEBOOKS, build, out_of_date
 from labs.course.handout import lay_out
 from labs.course.sources import read_labs
 from labs.system.artifacts import ensure
@@ -23,6 +23,11 @@ from labs.system.artifacts import ensure
 
 def test_the_notebooks_are_built_from_their_sources():
     assert out_of_date() == [], "run ./bootcamp python -m labs.course.build"
+
+
+def test_a_misspelt_lab_is_not_taken_for_built():
+    with pytest.raises(BootcampError, match="no lab 1_4. Name 00, 1-1"):
+        build(["1_4"])
 
 
 def test_an_edited_source_is_noticed(tmp_path):

@@ -44,11 +44,14 @@ def out_of_date(folder: Path = NOTEBOOKS) -> list[Path]:
 
 def build(execute: list[str]) -> None:
     course = read_labs(NOTEBOOKS / "src")
+    numbers = [lab.name.partition("_")[0] for lab in course]
+    if unknown := [name for name in execute if name not in (*numbers, "all")]:
+        raise BootcampError(f"There is no lab {unknown[0]}. Name {', '.join(numbers)} or all.")
     for path, text in _plain_files(course, NOTEBOOKS).items():
         write_text(path, text)
-    for lab in course:
+    for lab, number in zip(course, numbers, strict=True):
         path, notebook = _solution_path(lab, NOTEBOOKS), solution_notebook(lab, course)
-        named = "all" in execute or lab.name.partition("_")[0] in execute
+        named = "all" in execute or number in execute
         if named or not _with_recorded_outputs(notebook, path):
             print(f"Executing {lab.name}", flush=True)
             _execute(notebook)
@@ -112,4 +115,7 @@ def _label(notebook: NotebookNode, hardware: str) -> None:
 
 
 if __name__ == "__main__":
-    build(sys.argv[1:])
+    try:
+        build(sys.argv[1:])
+    except BootcampError as error:
+        sys.exit(str(error))
