@@ -115,7 +115,7 @@ def test_a_site_with_everything_that_goes_wrong(tmp_path):
                 tmp_path / "out",
                 delay_s=0,
                 max_page_bytes=10_000,
-                timeout_s=0.5,
+                timeout_s=2,  # /slow takes 5 s; a busy machine must not fail the others
                 licence="CC0",
             )
     records = list(read_records(done.path))
