@@ -20,7 +20,9 @@ def plot_memory(estimates: Mapping[str, Estimate]) -> Figure:
         sizes = [max(0, each.memory[part]) for each in estimates.values()]
         bars = axes.barh(list(estimates), sizes, left=ends, label=part)
         ends = [end + size for end, size in zip(ends, sizes, strict=True)]
-    axes.bar_label(bars, [f" {each.memory_gib:,.1f}" for each in estimates.values()], size=9)
+    totals = [f"{each.memory_gib:,.1f}" for each in estimates.values()]
+    over_the_line = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+    axes.bar_label(bars, totals, padding=4, size=9, bbox=over_the_line)
     if first.gpu:
         label = f"usable on {first.gpu.name}"
         axes.axvline(first.gpu.usable_gib, color="black", linestyle="--", linewidth=1, label=label)

@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 from labs.course import begin, check
 from labs.course.pictures import strips
 from labs.estimate import estimate
+from labs.estimate.counts import parameters as exact_parameters
 from labs.estimate.plots import plot_days, plot_memory
 from labs.estimate.published import published_runs
 
@@ -191,15 +192,20 @@ plot_memory(estimates)
 # %%
 runs = published_runs()
 for source in dict.fromkeys(run.source for run in runs):
-    pairs = [(run.seconds, run.predicted_seconds) for run in runs if run.source == source]
-    error = sum(abs(predicted / real - 1) for real, predicted in pairs) / len(pairs)
-    print(f"{source}: {len(pairs)} runs, off by {error:.0%} on average")
-    plt.loglog(*zip(*pairs, strict=True), "o", label=source)
-plt.axline((1, 1), (10, 10), color="0.6", linewidth=1, zorder=0)
-plt.gca().set(xlabel="published seconds a step", ylabel="predicted")
+    chosen = [run for run in runs if run.source == source]
+    sizes = [exact_parameters(run.setup, run.setup.vocab_size) / 1e9 for run in chosen]
+    errors = [100 * (run.predicted_seconds / run.seconds - 1) for run in chosen]
+    mean, worst = sum(map(abs, errors)) / len(errors), max(errors, key=abs)
+    print(f"{source}: {len(chosen)} runs, off by {mean:.1f}% on average, {worst:+.0f}% at worst")
+    plt.semilogx(sizes, errors, "o", label=source)
+plt.axhline(0, color="0.6", linewidth=1, zorder=0)
+plt.gca().set(xlabel="billions of parameters", ylabel="error in seconds a step, %")
 _ = plt.legend()
 
 # %% [markdown]
+# Below the line, the real run was slower than predicted. The averages hide a pattern: for small
+# models on H100s the estimate is too hopeful. Keep that in mind for the next one.
+#
 # ## A request
 #
 # For a fixed amount of compute, the best loss comes at about **20 tokens a parameter**. A model
@@ -213,9 +219,10 @@ print(estimate("llama3-8b", gpus=64, gpu="H100", price=2.5))
 # The FLOPs exceed $6PT$ because attention's scores are counted too. In the layout, TP is the number
 # of shards and DP that of copies; lab 1-3 explains both.
 #
-# Ask for more than that: steps are not all there is. Failures, restarts, evaluations and trial runs
-# easily add a third. And would more GPUs help? The batch stays the same, so each GPU gets less to
-# do between two exchanges of gradients:
+# Ask for more than that. First correct it by the error of the published run that is most like
+# yours. And steps are not all there is: failures, restarts, evaluations and trial runs easily add
+# a third. Would more GPUs help? The batch stays the same, so each GPU gets less to do between two
+# exchanges of gradients:
 
 # %%
 plot_days(
