@@ -124,6 +124,7 @@ def _draw(
                 panel.text(
                     (start + end) / 2, y, label, ha="center", va="center", size=8, parse_math=False
                 )
+                panel.vlines(start, y - 0.42, y + 0.42, "white", linewidth=1)  # steps touch
             elif event.name in _RANGE_COLOURS:
                 legend[event.name] = colour
         bars[colour].append((start, end - start))

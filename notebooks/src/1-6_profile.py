@@ -213,6 +213,7 @@ for change in changes:
     settings |= change
     ladder[f"+ {next(iter(change))}"] = rung = speed_challenge.attempt(settings)
     assert abs(rung.loss / ladder["naive"].loss - 1) < 0.01, "faster, but not the same run"
+ladder["naive again"] = speed_challenge.attempt({})
 
 bars = plt.barh(list(ladder), [rung.tokens_per_second for rung in ladder.values()])
 plt.bar_label(bars, [f" loss {rung.loss:.3f}" for rung in ladder.values()], size=9)
@@ -220,9 +221,10 @@ plt.gca().set(xlabel="tokens a second", xmargin=0.2)
 plt.gca().invert_yaxis()
 
 # %% [markdown]
-# The loss stays and the speed moves. On a shared machine, a difference of a tenth can be noise: run
-# the cell again before you believe one. A CPU has no queue to keep full, so it gains far less than
-# a GPU does. The trainer has these ranges built in; here are the bottom and the top of your ladder.
+# The loss stays and the speed moves. The first and last bars are the same run, so the gap between
+# them is noise. On a shared machine it can exceed what a rung gains: run the cell again before you
+# believe a small step, up or down. A CPU has no queue to keep full, so it gains far less than a GPU
+# does. The trainer has the ranges built in; here are your naive run and your top rung.
 
 # %% tags=["nbval-ignore-output"]
 config = speed_challenge.naive_config()
