@@ -86,6 +86,24 @@ def test_the_cpus_rms_norm_is_pytorchs():
     assert launch(largest_gap, 1, device="cpu")[0] < 1e-4
 
 
+def test_both_cpu_libraries_give_the_product():
+    """A machine uses only one of them, so the other tests never see both."""
+
+    def largest_gaps():
+        import torch
+
+        from labs.model import matmul
+
+        x, weight = torch.randn(3, 5, 16).transpose(0, 1), torch.randn(16, 24).T
+        exact, gaps = x.double() @ weight.double().T, []
+        for onednn in (False, True):
+            matmul._PREFER_ONEDNN = onednn
+            gaps.append((matmul.times_transposed(x, weight) - exact).abs().max().item())
+        return gaps
+
+    assert max(launch(largest_gaps, 1, device="cpu")[0]) < 1e-4
+
+
 def test_a_checkpoint_moves_between_the_paths(stock, tmp_path):
     fast = stock.replace(**DEFAULTS | GATHER, save=tmp_path)
     losses = train(fast.replace(exit_interval=2)).losses

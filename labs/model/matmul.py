@@ -4,7 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# The default, MKL, leaves an AMD processor's AVX-512 unused. With only AVX2, it is the faster.
+_PREFER_ONEDNN = (
+    hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def is_plain_cpu(x: Tensor) -> bool:
@@ -15,7 +19,7 @@ def is_plain_cpu(x: Tensor) -> bool:
 
 
 def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """Without autograd. The default, MKL, leaves some of an AMD processor's instructions unused."""
-    if _HAS_ONEDNN and is_plain_cpu(x):
+    """Without autograd."""
+    if _PREFER_ONEDNN and is_plain_cpu(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return F.linear(x, weight)
